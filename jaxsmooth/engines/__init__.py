@@ -1,0 +1,1 @@
+"""The fast algebra behind the smoothers."""

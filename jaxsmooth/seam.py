@@ -1,0 +1,155 @@
+"""What a smoother supplies. Criteria, searches, results and batching know only this.
+
+Everything here is written for one curve, as pure JAX; the layers above map it over batches.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree
+
+EPS = float(jnp.finfo("float64").eps)
+# The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
+DF_MARGIN = 1e-3
+
+
+@pytree
+class Design:
+    """Where the data lie and how much each row counts. Padding and missing rows have weight 0."""
+
+    x: Array  # (n,) or (n, p), finite, and ascending if the smoother `sorts`
+    weights: Array  # (n,)
+    levels: Array  # (n,): the distinct x of positive weight, ascending, then +inf; empty for a matrix
+    level_count: Array
+    n: Array  # rows with positive weight
+
+
+class Totals(NamedTuple):
+    """Sums over the data at one value. Compilation drops those that a criterion leaves unread."""
+
+    rss: Array
+    df: Array
+    penalized_rss: Array | None = None
+    log_det: Array | None = None  # log|BᵀWB + λP| − log|λP|₊ − log|XᵀWX|, which is 0 at λ = ∞
+
+
+class Curve(ABC):
+    """A fitted function, as a pytree."""
+
+    @abstractmethod
+    def __call__(self, x: Array, deriv: int) -> Array:
+        """The derivative of order `deriv` at k finite points."""
+
+    @property
+    def coef(self) -> Array:
+        raise AttributeError("This smoother has no basis coefficients. Use fit.predict(x_new).")
+
+    def to_scipy(self) -> Any:
+        raise TypeError("Only a spline converts to SciPy. Use fit.predict(x_new).")
+
+
+@pytree
+class Problem(ABC):
+    """The work that no value of the tuned parameter changes.
+
+    `Smoother.prepare` builds the part that depends on x and the weights alone, which the curves of
+    a batch share. The last three fields are filled in afterwards, for each curve.
+    """
+
+    smoother: "Smoother"  # with what it takes from the data, such as knots, filled in
+    design: Design
+    status: Array
+    y: Any = None  # (n,), finite
+    response: Any = None  # what `respond` returned
+    distinct_rows: Any = None  # the number of distinct (x, y) of positive weight
+
+    def respond(self, y: Array) -> Any:
+        """The work that depends on y, as a pytree."""
+        return None
+
+    @abstractmethod
+    def totals(self, value: Array) -> Totals: ...
+
+    @abstractmethod
+    def leverage(self, value: Array) -> Array:
+        """The diagonal of L, 0 at weight 0."""
+
+    @abstractmethod
+    def curve(self, value: Array) -> Curve: ...
+
+    @abstractmethod
+    def df_limits(self) -> tuple[Array, Array]:
+        """The df of the smoothest and of the roughest fit."""
+
+    @abstractmethod
+    def log_span(self) -> tuple[Array, Array]:
+        """Log values, rough then smooth, whose df lie within `DF_MARGIN` of those limits."""
+
+    def log_guess(self, df: Array) -> Array:
+        """Where to start looking for a given df."""
+        rough, smooth = self.log_span()
+        return (rough + smooth) / 2
+
+    def fitted(self, value: Array) -> Array:
+        """The curve at every row's x, whatever its weight."""
+        return self.curve(value)(self.design.x, 0)
+
+    def left_out_residuals(self, value: Array) -> Array:
+        """yᵢ − f̂₋ᵢ(xᵢ), and +inf where that fit does not exist."""
+        slack = 1 - self.leverage(value)
+        exists = slack > 1e3 * EPS
+        return jnp.where(exists, (self.y - self.fitted(value)) / jnp.where(exists, slack, 1), jnp.inf)
+
+    def rows(self, value: Array, x: Array) -> Array:
+        """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
+        return jax.jacrev(lambda y: self.with_y(y).curve(value)(x, 0))(self.y)
+
+    def with_y(self, y: Array) -> Self:
+        return dataclasses.replace(self, y=y, response=self.respond(y))
+
+    def frozen(self) -> Self:
+        """The same problem for a search, which differentiates in the tuned value alone."""
+        return jax.lax.stop_gradient(self)
+
+    def advice(self, value: Array) -> Array:
+        """A status that warns about a tuned value."""
+        return flag(False, Status.OK)
+
+    @property
+    def scan_size(self) -> int:
+        """The number of values that a global search scans."""
+        return 64
+
+    @property
+    def block_size(self) -> int:
+        """The number of values to score side by side, to bound the memory in use."""
+        return max(1, 2**22 // len(self.design.weights))
+
+
+class Smoother(ABC):
+    """What the user chooses. Subclasses are `pytree`s whose arrays are `traced` fields."""
+
+    tuned: ClassVar[str]  # the field that a search fills in
+    penalized: ClassVar[bool] = False  # whether its problems give the likelihood terms
+    sorts: ClassVar[bool] = False  # whether it needs x in ascending order
+    x_ndim: ClassVar[int] = 1
+
+    @abstractmethod
+    def prepare(self, design: Design) -> Problem: ...
+
+    @property
+    def max_deriv(self) -> int:
+        return 0
+
+    @property
+    def value(self) -> Any:
+        return getattr(self, self.tuned)
+
+    def with_value(self, value: Any) -> Self:
+        return dataclasses.replace(self, **{self.tuned: value})  # type: ignore[type-var]

@@ -1,0 +1,64 @@
+"""Immutable pytrees, and maps over their leading axes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
+    """A field that shapes the compiled program."""
+    return dataclasses.field(default=default, metadata={"static": True}, **options)
+
+
+def traced(default: Any = dataclasses.MISSING, *, ndim: int, **options: Any) -> Any:
+    """A user's array, with `ndim` axes for one curve. Any more are batch axes."""
+    return dataclasses.field(default=default, metadata={"ndim": ndim}, **options)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))
+def pytree(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen, keyword-only dataclass that JAX can trace."""
+    frozen = dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
+    return jax.tree_util.register_dataclass(frozen)
+
+
+def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
+    """`vmap` over the leading axis, at most `block` items at a time.
+
+    `lax.map(batch_size=)` compiles `function` a second time for the remainder. Repeating the last
+    item to fill the last block avoids that.
+    """
+    count = len(jax.tree.leaves(items)[0])
+    if count <= block:
+        return jax.vmap(function)(items)
+    blocks = -(-count // block)
+    index = jnp.minimum(jnp.arange(blocks * -(-count // blocks)), count - 1).reshape(blocks, -1)
+    results = jax.lax.map(
+        lambda rows: jax.vmap(function)(jax.tree.map(lambda leaf: leaf[rows], items)), index
+    )
+    return jax.tree.map(lambda leaf: leaf.reshape(index.size, *leaf.shape[2:])[:count], results)
+
+
+def map_batch(function: Callable[..., Any], ndim: int, *args: Any, block: int | None = None) -> Any:
+    """Apply a function of one curve over the `ndim` leading axes of every leaf.
+
+    An axis of length 1 is shared by the curves, so work that depends on shared leaves alone, such
+    as a factorisation, is done once.
+    """
+    if ndim == 0:
+        return function(*args)
+    leaves, structure = jax.tree.flatten(args)
+    own = {i: leaf for i, leaf in enumerate(leaves) if len(leaf) != 1}
+
+    def one_curve(own: dict[int, jax.Array]) -> Any:
+        rows = [own[i] if i in own else leaf[0] for i, leaf in enumerate(leaves)]
+        return map_batch(function, ndim - 1, *structure.unflatten(rows), block=block)
+
+    if not own:
+        return jax.tree.map(lambda leaf: leaf[None], one_curve({}))
+    return jax.vmap(one_curve)(own) if block is None else map_blocks(one_curve, own, block)
