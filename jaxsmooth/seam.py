@@ -106,9 +106,9 @@ class Problem(ABC):
         exists = slack > 1e3 * EPS
         return jnp.where(exists, (self.y - self.fitted(value)) / jnp.where(exists, slack, 1), jnp.inf)
 
-    def rows(self, value: Array, x: Array) -> Array:
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
-        return jax.jacrev(lambda y: self.with_y(y).curve(value)(x, 0))(self.y)
+        return jax.jacrev(lambda y: self.with_y(y).curve(value)(x, deriv))(self.y)
 
     def with_y(self, y: Array) -> Self:
         return dataclasses.replace(self, y=y, response=self.respond(y))
@@ -139,6 +139,10 @@ class Smoother(ABC):
     penalized: ClassVar[bool] = False  # whether its problems give the likelihood terms
     sorts: ClassVar[bool] = False  # whether it needs x in ascending order
     x_ndim: ClassVar[int] = 1
+
+    def admits(self, value: Any) -> Any:
+        """Where `value` is valid, for NumPy and JAX arrays alike."""
+        return value >= 0
 
     @abstractmethod
     def prepare(self, design: Design) -> Problem: ...

@@ -3,17 +3,34 @@
 from enum import IntEnum
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+FIRST_FAILURE = 10
+
 
 class Status(IntEnum):
-    """The codes in `fit.status`. From `BAD_DATA` on, the fit has failed and its results are NaN."""
+    """The codes in `fit.status`. From 10 on, the fit has failed and its results are NaN.
+
+    Where several apply, the largest is reported: it lies nearest to the root cause.
+    """
 
     OK = 0
     BASIS_TOO_SMALL = 1
     NOT_CONVERGED = 2
-    BAD_DATA = 10
+    NO_FINITE_SCORE = 3
+    NAN_SCORE = FIRST_FAILURE
+    DF_UNREACHABLE = 11
+    UNDETERMINED = 12
+    BAD_KNOTS = 13
+    BAD_BOUNDS = 14
+    TOO_FEW_X = 15
+    BAD_RANK = 16
+    BAD_PENALTY = 17
+    BAD_VALUE = 18
+    BAD_WEIGHTS = 19
+    INFINITE_DATA = 20
 
     @property
     def message(self) -> str:
@@ -21,9 +38,43 @@ class Status(IntEnum):
         return _MESSAGES[self]
 
 
-_MESSAGES = {Status.OK: "The fit succeeded."}
+_MESSAGES = {
+    Status.OK: "The fit succeeded.",
+    Status.BASIS_TOO_SMALL: (
+        "The fit uses over 80% of its basis, and the data could support more. "
+        "Raise `knots` (or add basis columns), or use SmoothingSpline()."
+    ),
+    Status.NOT_CONVERGED: (
+        "The search stopped short of a minimum. Give Descent more `steps` or another `optimizer`, "
+        "or use the default search."
+    ),
+    Status.NO_FINITE_SCORE: (
+        "The criterion is infinite at every value tried, so the smoothest fit was taken. "
+        "Use more data or another `criterion`."
+    ),
+    Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
+    Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one between those of the smoothest and roughest fits.",
+    Status.UNDETERMINED: (
+        "The data do not determine the unpenalised part of the fit: `x` has too few distinct values, "
+        "or collinear columns. Add data, drop a column, or lower the penalty's `order`."
+    ),
+    Status.BAD_KNOTS: (
+        "`knots` must be finite, ascending and inside `bounds`, which default to the range of x. "
+        "Sort them, drop those outside, or widen `bounds`."
+    ),
+    Status.BAD_BOUNDS: "`bounds` must be two finite numbers, the lower first.",
+    Status.TOO_FEW_X: (
+        "`x` has too few distinct values with a known y and a positive weight to define a curve. "
+        "Add data at other x."
+    ),
+    Status.BAD_RANK: "`rank` is not the rank of `penalty`. Correct it, or leave it out to have it estimated.",
+    Status.BAD_PENALTY: "`penalty` must be finite, symmetric and positive semi-definite. Build it as E.T @ E.",
+    Status.BAD_VALUE: "A smoothing parameter is NaN or out of range. Give a valid one, or None to tune it.",
+    Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
+    Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",
+}
 
 
 def flag(condition: ArrayLike, status: Status) -> Array:
     """`status` where the condition holds, and OK elsewhere."""
-    return jnp.where(condition, jnp.int32(status), jnp.int32(Status.OK))
+    return jnp.where(condition, np.int32(status), np.int32(Status.OK))

@@ -1,0 +1,124 @@
+"""Spline bases as dense matrices, and their knots.
+
+Every basis continues as a straight line beyond its bounds.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth.checks import definition, require_count
+
+Bounds = ArrayLike | tuple[ArrayLike, ArrayLike]
+
+
+@definition("count")
+def quantile_knots(x: ArrayLike, count: int, weights: ArrayLike | None = None) -> Array:
+    """Type-7 quantiles j/(count + 1) of the distinct x, leaving out NaN and rows of weight 0."""
+    require_count(count, "count", 0)
+    x = jnp.asarray(x, float)
+    live = ~jnp.isnan(x) if weights is None else ~jnp.isnan(x) & (jnp.asarray(weights) > 0)
+    levels = jnp.unique(jnp.where(live, x, jnp.inf), size=len(x), fill_value=jnp.inf)
+    return level_quantiles(levels, jnp.sum(levels < jnp.inf), count)
+
+
+def level_quantiles(levels: Array, level_count: Array, count: int) -> Array:
+    """The same quantiles, of the first `level_count` entries of an ascending array."""
+    # Whole-number arithmetic puts a knot exactly on a level wherever it belongs there.
+    below, remainder = jnp.divmod(np.arange(1, count + 1) * (level_count - 1), count + 1)
+    left, right = levels[below], levels[below + (remainder > 0)]
+    return left + (right - left) * (remainder / (count + 1))
+
+
+def knot_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
+    """Interior knots with both bounds repeated, as B-splines need them."""
+    lower, upper = jnp.asarray(bounds, float)
+    ends = jnp.ones(degree + 1)
+    return jnp.concatenate([lower * ends, jnp.asarray(knots, float), upper * ends])
+
+
+def even_sequence(count: int, bounds: Bounds, degree: int) -> Array:
+    """`count` equally spaced interior knots, with the spacing continued past both bounds."""
+    lower, upper = jnp.asarray(bounds, float)
+    steps = np.arange(-degree, count + degree + 2)
+    return jnp.where(steps == count + 1, upper, lower + (upper - lower) * (steps / (count + 1)))
+
+
+def ratio(top: Array | float, bottom: Array) -> Array:
+    """top / bottom, and 0 over the zero span of repeated knots."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
+def evaluate(x: Array, sequence: Array, degree: int, deriv: int) -> Array:
+    """All B-splines of a full knot sequence, or a derivative, for x inside the bounds (Cox–de Boor)."""
+    left, right, upper = sequence[:-1], sequence[1:], sequence[-degree - 1]
+    x = x[:, None]
+    values = jnp.where(x < upper, (left <= x) & (x < right), (left < x) & (x <= right)).astype(float)
+    for k in range(1, degree + 1):
+        scaled = values * ratio(1.0, sequence[k:] - sequence[:-k])[None]
+        if k > degree - deriv:
+            values = k * (scaled[:, :-1] - scaled[:, 1:])
+        else:
+            values = (x - sequence[None, : -k - 1]) * scaled[:, :-1]
+            values += (sequence[None, k + 1 :] - x) * scaled[:, 1:]
+    return values if deriv <= degree else jnp.zeros_like(values)
+
+
+def bspline(
+    x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0
+) -> Array:
+    """The B-spline basis at x, or its derivative: shape (n, K + degree + 1) for K interior knots.
+
+    `knots` is an array, or a count for Eilers and Marx's equally spaced basis.
+    """
+    if isinstance(knots, int | np.integer):
+        return _bspline(x, even_sequence(int(knots), bounds, degree), degree, deriv)
+    return _bspline(x, knot_sequence(knots, bounds, degree), degree, deriv)
+
+
+@definition("degree", "deriv")
+def _bspline(x: ArrayLike, sequence: Array, degree: int, deriv: int) -> Array:
+    require_count(degree, "degree", 0)
+    require_count(deriv, "deriv", 0)
+    inside, beyond = _split(x, (sequence[degree], sequence[-degree - 1]))
+    values = _continue(
+        evaluate(inside, sequence, degree, deriv), evaluate(inside, sequence, degree, 1), beyond, deriv
+    )
+    return jnp.where(jnp.all(jnp.diff(sequence) >= 0), values, jnp.nan)
+
+
+@definition("degree", "deriv")
+def truncated(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0) -> Array:
+    """The columns 1, x, …, xᵈ, (x − κ₁)₊ᵈ, …, or their derivatives: shape (n, degree + 1 + K)."""
+    require_count(degree, "degree", 0)
+    require_count(deriv, "deriv", 0)
+    inside, beyond = _split(x, bounds)
+    past = inside[:, None] - jnp.asarray(knots, float)[None]
+
+    def columns(order: int) -> Array:
+        def power(base: Array, exponent: int) -> Array:
+            return math.perm(exponent, order) * jax.lax.integer_pow(base, max(exponent - order, 0))
+
+        polynomials = [power(inside, exponent) for exponent in range(degree + 1)]
+        return jnp.column_stack([*polynomials, jnp.where(past >= 0, power(past, degree), 0)])
+
+    return _continue(columns(deriv), columns(1), beyond, deriv)
+
+
+def _split(x: ArrayLike, bounds: Bounds) -> tuple[Array, Array]:
+    """The nearest point inside the bounds, and the signed distance from it."""
+    x = jnp.atleast_1d(jnp.asarray(x, float))
+    lower, upper = jnp.asarray(bounds, float)
+    # jnp.clip would halve the derivative at a bound, where the smallest and largest x lie.
+    inside = jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
+    return inside, (x - inside)[:, None]
+
+
+def _continue(values: Array, slopes: Array, beyond: Array, deriv: int) -> Array:
+    if deriv == 0:
+        return values + beyond * slopes
+    return jnp.where(jnp.isnan(beyond), jnp.nan, values if deriv == 1 else values * (beyond == 0))

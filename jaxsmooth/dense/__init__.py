@@ -1,0 +1,9 @@
+"""The definitions: smoother matrices L with ŷ = Ly, and the scores that follow from them.
+
+They take O(n²) memory. Use them to learn, to draw L and to check; `jaxsmooth.fit` never forms L.
+"""
+
+from jaxsmooth.dense.scores import cv, df, gcv, rss
+from jaxsmooth.dense.splines import penalized
+
+__all__ = ["cv", "df", "gcv", "penalized", "rss"]

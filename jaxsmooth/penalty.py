@@ -1,0 +1,85 @@
+"""Roughness penalties as matrices: the penalty on coefficients c is cᵀPc."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth import basis
+from jaxsmooth.checks import definition, require_count
+from jaxsmooth.seam import EPS
+from jaxsmooth.status import Status, flag
+
+
+@definition("degree", "order")
+def derivative(knots: ArrayLike, bounds: basis.Bounds, degree: int = 3, order: int | None = None) -> Array:
+    """The exact ∫(f⁽ᵒʳᵈᵉʳ⁾)² over the bounds, for `basis.bspline`. `order` defaults to min(2, degree)."""
+    root = derivative_root(knots, bounds, degree, min(2, degree) if order is None else order)
+    return root.T @ root
+
+
+def derivative_root(knots: ArrayLike, bounds: basis.Bounds, degree: int, order: int) -> Array:
+    """E with EᵀE the derivative penalty, by Gauss–Legendre quadrature in each interval."""
+    require_count(order, "order", 0)
+    if order > degree:
+        raise ValueError(f"`order` {order} is above `degree` {degree}, so the penalty is 0. Lower `order`.")
+    breaks = basis.knot_sequence(knots, bounds, 0)
+    breaks -= breaks[0]  # nodes placed among timestamps would be rounded
+    nodes, weights = np.polynomial.legendre.leggauss(degree - order + 1)
+    half = jnp.diff(breaks)[:, None] / 2
+    x = (breaks[:-1, None] + half * (nodes[None] + 1)).ravel()
+    values = basis.bspline(x, breaks[1:-1], (breaks[0], breaks[-1]), degree, order)
+    return jnp.sqrt(half * weights[None]).reshape(-1, 1) * values
+
+
+@definition("size", "order")
+def difference(size: int, order: int = 2) -> Array:
+    """Eilers and Marx's sum of squared differences among `size` coefficients."""
+    require_count(order, "order", 0)
+    require_count(size, "size", order + 1)
+    root = jnp.diff(jnp.eye(size), order, axis=0)
+    return root.T @ root
+
+
+@definition("count", "degree")
+def ridge(count: int, degree: int = 3) -> Array:
+    """The sum of the squared knot coefficients of `basis.truncated`, which has `count` knots."""
+    require_count(count, "count", 0)
+    require_count(degree, "degree", 0)
+    return jnp.diag((jnp.arange(degree + 1 + count) > degree).astype(float))
+
+
+class Split(NamedTuple):
+    """A penalty in coordinates θ, with c = Zθ, whose first `nullity` entries it leaves free."""
+
+    coordinates: Array  # Z
+    penalty: Array  # ZᵀPZ, exactly 0 in its first `nullity` rows and columns
+    nullity: Array
+    status: Array
+
+
+def split(penalty: Array, rank: int | None) -> Split:
+    """Separate the null space, so that no λ is large enough to leak rounding error into it."""
+    size = len(penalty)
+    fixed = jax.lax.stop_gradient(penalty)
+    finite = jnp.all(jnp.isfinite(fixed))
+    fixed = jnp.where(finite, fixed, jnp.eye(size))
+    diagonal = jnp.abs(jnp.diag(fixed))
+    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    scaled = fixed * jnp.outer(scale, scale)
+    values, vectors = jnp.linalg.eigh(scaled)
+    rounding = 4 * size * EPS * values[-1]
+    nullity = jnp.sum(values <= rounding) if rank is None else jnp.asarray(size - rank)
+    free = jnp.arange(size) < nullity
+
+    valid = finite & (jnp.max(jnp.abs(scaled - scaled.T)) < 1e-6) & (values[0] >= -1e-6 * values[-1])
+    misranked = jnp.any(jnp.where(free, values > 1e-6 * values[-1], values <= EPS * values[-1]))
+    status = jnp.maximum(flag(~valid, Status.BAD_PENALTY), flag(misranked, Status.BAD_RANK))
+
+    coordinates = scale[:, None] * vectors
+    change = penalty - jax.lax.stop_gradient(penalty)  # zero, but it carries the derivative
+    moved = coordinates.T @ (change + change.T) @ coordinates / 2
+    return Split(coordinates, jnp.diag(jnp.where(free, 0, values)) + moved, nullity, status)
