@@ -1,5 +1,36 @@
-"""Nonparametric regression with linear smoothers, in JAX."""
+"""Nonparametric regression with linear smoothers, in JAX. Importing it turns on float64."""
 
 import jax
 
 jax.config.update("jax_enable_x64", True)
+
+from jaxsmooth import basis, datasets, dense, penalty
+from jaxsmooth.fitting import fit, prepare
+from jaxsmooth.result import Fit
+from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
+from jaxsmooth.search import Descent, Grid
+from jaxsmooth.smoothers.penalized import Penalized
+from jaxsmooth.smoothers.pspline import PSpline
+from jaxsmooth.status import Status
+
+__all__ = [
+    "Descent",
+    "Fit",
+    "Grid",
+    "PSpline",
+    "Penalized",
+    "Status",
+    "aicc",
+    "basis",
+    "cv",
+    "datasets",
+    "dense",
+    "df",
+    "fit",
+    "gcv",
+    "gcv_taylor",
+    "penalty",
+    "prepare",
+    "reml",
+    "rss",
+]

@@ -55,7 +55,7 @@ def ratio(top: Array | float, bottom: Array) -> Array:
 
 def evaluate(x: Array, sequence: Array, degree: int, deriv: int) -> Array:
     """All B-splines of a full knot sequence, or a derivative, for x inside the bounds (Cox–de Boor)."""
-    left, right, upper = sequence[:-1], sequence[1:], sequence[-degree - 1]
+    left, right, upper = sequence[None, :-1], sequence[None, 1:], sequence[-degree - 1]
     x = x[:, None]
     values = jnp.where(x < upper, (left <= x) & (x < right), (left < x) & (x <= right)).astype(float)
     for k in range(1, degree + 1):
@@ -68,9 +68,7 @@ def evaluate(x: Array, sequence: Array, degree: int, deriv: int) -> Array:
     return values if deriv <= degree else jnp.zeros_like(values)
 
 
-def bspline(
-    x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0
-) -> Array:
+def bspline(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0) -> Array:
     """The B-spline basis at x, or its derivative: shape (n, K + degree + 1) for K interior knots.
 
     `knots` is an array, or a count for Eilers and Marx's equally spaced basis.

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsmooth.status import Status, flag
@@ -28,6 +29,8 @@ class Design:
     levels: Array  # (n,): the distinct x of positive weight, ascending, then +inf; empty for a matrix
     level_count: Array
     n: Array  # rows with positive weight
+    mean_weight: Any = 1.0  # over those rows
+    log_weights: Any = 0.0  # Σ log wᵢ over those rows
 
 
 class Totals(NamedTuple):
@@ -59,7 +62,7 @@ class Problem(ABC):
     """The work that no value of the tuned parameter changes.
 
     `Smoother.prepare` builds the part that depends on x and the weights alone, which the curves of
-    a batch share. The last three fields are filled in afterwards, for each curve.
+    a batch share. The last four fields are filled in afterwards, for each curve.
     """
 
     smoother: "Smoother"  # with what it takes from the data, such as knots, filled in
@@ -68,6 +71,7 @@ class Problem(ABC):
     y: Any = None  # (n,), finite
     response: Any = None  # what `respond` returned
     distinct_rows: Any = None  # the number of distinct (x, y) of positive weight
+    rounding: Any = None  # the RSS that rounding y would leave
 
     def respond(self, y: Array) -> Any:
         """The work that depends on y, as a pytree."""
@@ -129,7 +133,12 @@ class Problem(ABC):
     @property
     def block_size(self) -> int:
         """The number of values to score side by side, to bound the memory in use."""
-        return max(1, 2**22 // len(self.design.weights))
+        return max(1, 2**22 // self.design.weights.shape[-1])
+
+    @property
+    def totals_block_size(self) -> int:
+        """The same, for a score that reads `totals` alone."""
+        return self.block_size
 
 
 class Smoother(ABC):
@@ -139,10 +148,15 @@ class Smoother(ABC):
     penalized: ClassVar[bool] = False  # whether its problems give the likelihood terms
     sorts: ClassVar[bool] = False  # whether it needs x in ascending order
     x_ndim: ClassVar[int] = 1
+    valid_values: ClassVar[str] = "It must be 0 or more."
 
     def admits(self, value: Any) -> Any:
         """Where `value` is valid, for NumPy and JAX arrays alike."""
         return value >= 0
+
+    def check_columns(self, count: int) -> None:
+        """Raise unless the smoother takes a matrix x with this many columns."""
+        raise NotImplementedError
 
     @abstractmethod
     def prepare(self, design: Design) -> Problem: ...
@@ -157,3 +171,17 @@ class Smoother(ABC):
 
     def with_value(self, value: Any) -> Self:
         return dataclasses.replace(self, **{self.tuned: value})  # type: ignore[type-var]
+
+    def __repr__(self) -> str:
+        """The call that builds it, without defaults, and with large arrays given by shape."""
+
+        def show(value: Any) -> str:
+            if not isinstance(value, Array | np.ndarray) or isinstance(value, jax.core.Tracer):
+                return repr(value)
+            if value.size > 4:
+                return f"<array {value.shape}>"
+            return np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:.6g}".format})
+
+        fields = [(f, getattr(self, f.name)) for f in dataclasses.fields(self)]  # type: ignore[arg-type]
+        shown = [f"{f.name}={show(v)}" for f, v in fields if v is not None and repr(v) != repr(f.default)]
+        return f"{type(self).__name__}({', '.join(shown)})"

@@ -53,7 +53,7 @@ _MESSAGES = {
         "Use more data or another `criterion`."
     ),
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
-    Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one between those of the smoothest and roughest fits.",
+    Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",
     Status.UNDETERMINED: (
         "The data do not determine the unpenalised part of the fit: `x` has too few distinct values, "
         "or collinear columns. Add data, drop a column, or lower the penalty's `order`."
@@ -68,7 +68,7 @@ _MESSAGES = {
         "Add data at other x."
     ),
     Status.BAD_RANK: "`rank` is not the rank of `penalty`. Correct it, or leave it out to have it estimated.",
-    Status.BAD_PENALTY: "`penalty` must be finite, symmetric and positive semi-definite. Build it as E.T @ E.",
+    Status.BAD_PENALTY: "`penalty` must be finite, symmetric and positive semi-definite. Build it as EᵀE.",
     Status.BAD_VALUE: "A smoothing parameter is NaN or out of range. Give a valid one, or None to tune it.",
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
     Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",

@@ -23,8 +23,38 @@ def traced(default: Any = dataclasses.MISSING, *, ndim: int, **options: Any) -> 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen, keyword-only dataclass that JAX can trace."""
-    frozen = dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
+    frozen = dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)
     return jax.tree_util.register_dataclass(frozen)
+
+
+@jax.tree_util.register_static
+class Count(int):
+    """A whole number that stays static in a field that may also hold an array."""
+
+
+def map_fields(function: Callable[[str, Any, int], Any], record: T) -> T:
+    """Replace each `traced` field that holds data with function(name, value, ndim)."""
+    changes = {}
+    for field in dataclasses.fields(record):  # type: ignore[arg-type]
+        value = getattr(record, field.name)
+        if "ndim" in field.metadata and value is not None and not isinstance(value, Count):
+            changes[field.name] = function(field.name, value, field.metadata["ndim"])
+    return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+
+
+def with_axes(tree: T, count: int) -> T:
+    """Give every leaf `count` more leading axes, of length 1."""
+    return jax.tree.map(lambda leaf: leaf[(None,) * count], tree) if count else tree
+
+
+def when(condition: jax.Array, update: Callable[[T], T], state: T) -> T:
+    """update(state) if the condition holds, else state. It has no reverse-mode derivative.
+
+    Under `vmap`, a `cond` always pays for both branches. This loop is skipped unless some curve needs it.
+    """
+    return jax.lax.while_loop(
+        lambda carry: carry[0], lambda carry: (jnp.array(False), update(carry[1])), (condition, state)
+    )[1]
 
 
 def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
@@ -57,7 +87,7 @@ def map_batch(function: Callable[..., Any], ndim: int, *args: Any, block: int | 
 
     def one_curve(own: dict[int, jax.Array]) -> Any:
         rows = [own[i] if i in own else leaf[0] for i, leaf in enumerate(leaves)]
-        return map_batch(function, ndim - 1, *structure.unflatten(rows), block=block)
+        return map_batch(function, ndim - 1, *jax.tree.unflatten(structure, rows), block=block)
 
     if not own:
         return jax.tree.map(lambda leaf: leaf[None], one_curve({}))

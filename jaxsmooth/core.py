@@ -1,0 +1,99 @@
+"""The compiled core: one curve's work, mapped over a batch.
+
+Every leaf of a batched problem has the batch's leading axes. An axis has length 1 where the curves
+share the leaf, except in `status`, which has the batch's full shape.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.criteria import Criterion
+from jaxsmooth.inputs.data import Data
+from jaxsmooth.seam import EPS, Design, Problem, Smoother
+from jaxsmooth.search import Choice, Given, Search, TargetDf
+from jaxsmooth.status import FIRST_FAILURE, Status, flag
+from jaxsmooth.trees import map_batch, with_axes
+
+
+def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
+    """The problem of a batch. `may_agree` says that weights which look separate may all be equal."""
+    # Passing the rows through `jit` would copy them.
+    problem = _build(smoother, data, shape, may_agree)
+    return dataclasses.replace(problem, design=data.design, y=data.y, distinct_rows=data.distinct_rows)
+
+
+@partial(jax.jit, static_argnames=("shape", "may_agree"))
+def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
+    ndim, design = len(shape), data.design
+    block = max(1, 2**20 // design.weights.shape[-1])
+
+    def prepare(design: Design) -> Problem:
+        def one(smoother: Smoother, design: Design) -> Problem:
+            return dataclasses.replace(smoother.prepare(design), design=None)  # type: ignore[arg-type]
+
+        return map_batch(one, ndim, smoother, design, block=block)
+
+    def respond(problem: Problem, design: Design, y: Array) -> tuple[Any, Array]:
+        rounding = (16 * EPS) ** 2 * jnp.sum(design.weights * y**2) + 1e-290
+        return dataclasses.replace(problem, design=design).respond(y), jax.lax.stop_gradient(rounding)
+
+    if may_agree:
+        first = jax.tree.map(lambda leaf: leaf[(slice(1),) * ndim], design)
+        problem = jax.lax.cond(
+            jnp.all(design.weights == first.weights),
+            lambda: _spread(prepare(first), shape),
+            lambda: _spread(prepare(design), shape),
+        )
+    else:
+        problem = prepare(design)
+    response, rounding = map_batch(respond, ndim, problem, design, data.y, block=block)
+    status = jnp.broadcast_to(jnp.maximum(problem.status, data.status), shape)
+    return dataclasses.replace(problem, status=status, response=response, rounding=rounding)
+
+
+def _spread(tree: Any, shape: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :]), tree)
+
+
+@partial(jax.jit, static_argnames="criterion")
+def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
+    """Each curve's value, which is NaN where its status is a failure."""
+
+    def one(problem: Problem, search: Search) -> Choice:
+        choice = search.choose(problem, criterion)
+        status = jnp.maximum(choice.status, flag(~problem.smoother.admits(choice.value), Status.BAD_VALUE))
+        if not isinstance(search, Given | TargetDf):
+            status = jnp.maximum(status, problem.frozen().advice(jax.lax.stop_gradient(choice.value)))
+        status = jnp.where(
+            problem.status >= FIRST_FAILURE, problem.status, jnp.maximum(status, problem.status)
+        )
+        return choice._replace(value=jnp.where(status < FIRST_FAILURE, choice.value, jnp.nan), status=status)
+
+    block = max(1, criterion.block_size(problem) // search.width(problem))
+    return map_batch(one, problem.status.ndim, problem, search, block=block)
+
+
+@partial(jax.jit, static_argnames=("function", "options"))
+def read(
+    function: Callable[..., Any], problem: Problem, value: Array, *arrays: Array, options: tuple = ()
+) -> Any:
+    """function(problem, value, *arrays, *options) for each curve, and NaN where there is no fit.
+
+    The value's axes broadcast against the batch's. The curves share the arrays.
+    """
+
+    def one(problem: Problem, value: Array) -> Any:
+        good = (problem.status < FIRST_FAILURE) & problem.smoother.admits(value)
+        # A product, unlike `where`, also makes the derivatives NaN.
+        mark = jnp.where(good, 1.0, jnp.nan)
+        return jax.tree.map(lambda result: result * mark, function(problem, value, *arrays, *options))
+
+    ndim = max(problem.status.ndim, value.ndim)
+    problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value.ndim)
+    return map_batch(one, ndim, problem, value, block=problem.block_size)

@@ -1,0 +1,102 @@
+"""Scores of one curve at one value of the tuned parameter, written once against the seam."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.seam import EPS, Problem
+
+Score = Callable[[Problem, Array], Array]
+
+
+def _inf_unless(exists: Array, formula: Callable[[Array], Array], operand: Array) -> Array:
+    """The formula, or +∞. The operand is masked too, or its gradient would be NaN."""
+    return jnp.where(exists, formula(jnp.where(exists, operand, 1)), jnp.inf)
+
+
+def _above_rounding(problem: Problem, squares: Array) -> Array:
+    """Residuals at the rounding level of y all count alike, so that rounding never chooses a fit."""
+    return jnp.maximum(squares, problem.rounding)
+
+
+def df(problem: Problem, value: Array) -> Array:
+    """tr L."""
+    return problem.totals(value).df
+
+
+def rss(problem: Problem, value: Array) -> Array:
+    """Σ wᵢ(yᵢ − ŷᵢ)²."""
+    return problem.totals(value).rss
+
+
+def sigma2(problem: Problem, value: Array) -> Array:
+    """RSS / (n − df), and NaN at df = n."""
+    totals, n = problem.totals(value), problem.design.n
+    exists = n - totals.df > 1e3 * EPS * n
+    return jnp.where(exists, totals.rss / jnp.where(exists, n - totals.df, 1), jnp.nan)
+
+
+def cv(problem: Problem, value: Array) -> Array:
+    """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))², and +∞ if a left-out fit does not exist."""
+    weights = problem.design.weights
+    residuals = jnp.where(weights > 0, problem.left_out_residuals(value), 0)
+    return _above_rounding(problem, jnp.sum(weights * residuals**2))
+
+
+def gcv(problem: Problem, value: Array) -> Array:
+    """RSS / (1 − df/n)², and +∞ at df = n."""
+    totals = problem.totals(value)
+    slack = 1 - totals.df / problem.design.n
+    return _inf_unless(
+        slack > 1e3 * EPS, lambda slack: _above_rounding(problem, totals.rss) / slack**2, slack
+    )
+
+
+def gcv_taylor(problem: Problem, value: Array) -> Array:
+    """RSS (1 + 2 df/n), the form that GCV takes at large n."""
+    totals = problem.totals(value)
+    return totals.rss * (1 + 2 * totals.df / problem.design.n)
+
+
+def aicc(problem: Problem, value: Array) -> Array:
+    """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2), and +∞ for df ≥ n − 2."""
+    totals, n = problem.totals(value), problem.design.n
+    slack = n - totals.df - 2
+    complexity = _inf_unless(slack > 1e3 * EPS * n, lambda slack: 2 * (totals.df + 1) / slack, slack)
+    return jnp.log(_above_rounding(problem, totals.rss) / n) + 1 + complexity
+
+
+def reml(problem: Problem, value: Array) -> Array:
+    """−2 × the restricted log-likelihood, with σ² profiled out. Only penalised smoothers have one."""
+    totals, design = problem.totals(value), problem.design
+    if totals.penalized_rss is None or totals.log_det is None:
+        raise ValueError(
+            f'REML needs a penalty, and {type(problem.smoother).__name__} has none. Use "aicc", "cv" or "gcv".'
+        )
+    nullity = problem.df_limits()[0]
+    squares = _above_rounding(problem, totals.penalized_rss)
+    free = design.n - nullity
+    misfit = _inf_unless(free > 0, lambda free: free * (1 + jnp.log(2 * jnp.pi * squares / free)), free)
+    return misfit + totals.log_det - design.log_weights + nullity * jnp.log(design.mean_weight)
+
+
+class Criterion(NamedTuple):
+    """A score to select by."""
+
+    score: Score
+    # The score and n, to a loss whose gradients have about the same size in any units of y.
+    loss: Callable[[Array, Array], Array] = lambda score, n: score
+    reads_rows: bool = True
+
+    def block_size(self, problem: Problem) -> int:
+        return problem.block_size if self.reads_rows else problem.totals_block_size
+
+
+CRITERIA = {
+    "cv": Criterion(cv, lambda score, n: jnp.log(score)),
+    "gcv": Criterion(gcv, lambda score, n: jnp.log(score), reads_rows=False),
+    "aicc": Criterion(aicc, reads_rows=False),
+    "reml": Criterion(reml, lambda score, n: score / n, reads_rows=False),
+}

@@ -1,0 +1,197 @@
+"""Splines as polynomial pieces, so that sums over the data never form the n × K basis.
+
+The unknowns θ are not B-spline coefficients, which lose the penalty when knots nearly coincide. They
+are `order` constants of integration, then the B-spline coefficients of the derivative of that order.
+So the penalty's null space is exactly the first `order` unknowns.
+
+On each knot interval a spline of degree d is Σ cₖ sᵈ⁻ᵏtᵏ, where t runs from 0 to 1 and s = 1 − t. The
+terms are never negative, so their sums do not cancel. Two more pieces, with s = 1, continue it as a
+straight line beyond each bound.
+"""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth.basis import ratio
+from jaxsmooth.engines.export import to_ppoly
+from jaxsmooth.engines.spectral import Basis, gram_root
+from jaxsmooth.seam import Design
+from jaxsmooth.trees import pytree, static
+
+# Up to this many points, dense rows are faster: a batch of curves becomes one matrix product.
+DENSE_ROWS = 4096
+CHUNK = 8192
+
+
+@pytree
+class Pieces(Basis):
+    sequence: Array  # the full knot sequence
+    degree: int = static()
+    order: int = static()
+    values: Array  # (pieces, degree + 1, size): the cₖ of each unknown
+
+    @classmethod
+    def build(cls, sequence: Array, degree: int, order: int) -> Self:
+        pieces = cls(sequence=sequence, degree=degree, order=order, values=jnp.zeros(0))
+        return dataclasses.replace(pieces, values=pieces._tabulate(0))
+
+    @property
+    def size(self) -> int:
+        return len(self.sequence) - self.degree - 1
+
+    @property
+    def breaks(self) -> Array:
+        return self.sequence[self.degree : len(self.sequence) - self.degree]
+
+    def coefficients(self, theta: Array) -> Array:
+        return self.to_bspline(0) @ theta
+
+    def to_scipy(self, theta: Array) -> Any:
+        return to_ppoly(lambda x, deriv: self.evaluate(x, theta, deriv), self.breaks, self.degree)
+
+    def to_bspline(self, deriv: int) -> Array:
+        """The matrix from θ to the B-spline coefficients of a derivative."""
+        matrix = jnp.asarray(np.eye(self.size)[self.order :])
+        for k in range(self.order, deriv, -1):
+            # Summing outward from the middle keeps a far knot's size out of the other coefficients.
+            count = self.size - k
+            after, step = np.ogrid[: count + 1, :count]
+            outward = (step < after) * 1.0 - (step < count // 2)
+            matrix = (outward * self._spans(k)[None]) @ matrix + np.eye(1, self.size, k - 1)
+        for k in range(self.order + 1, deriv + 1):
+            matrix = jnp.diff(matrix, axis=0) * ratio(1.0, self._spans(k))[:, None]
+        return matrix
+
+    def _spans(self, k: int) -> Array:
+        """Differences among the coefficients of derivative k − 1, over those of derivative k."""
+        if k > self.degree:
+            return jnp.ones(self.size - k)
+        return (self.sequence[self.degree + 1 : -k] - self.sequence[k : self.size]) / (self.degree + 1 - k)
+
+    def _inner(self, matrix: Array, deriv: int) -> Array:
+        """The cₖ inside the bounds, from a derivative's B-spline coefficients, by de Boor's blossom."""
+        degree, breaks = self.degree - deriv, self.breaks
+        first = np.arange(len(breaks) - 1)[:, None, None]
+        shares: Any = np.eye(degree + 1)[None, None]  # interval, k, stage of the blossom, B-spline
+        for level in range(1, degree + 1):
+            at = breaks[first + (level <= np.arange(degree + 1))[None, :, None]]
+            index = first + np.arange(level, degree + 1)[None, None] + deriv
+            left, right = self.sequence[index], self.sequence[index + degree + 1 - level]
+            shares = (
+                ratio(right - at, right - left)[..., None] * shares[:, :, :-1]
+                + ratio(at - left, right - left)[..., None] * shares[:, :, 1:]
+            )
+        binomials = np.array([math.comb(degree, k) for k in range(degree + 1)], float)
+        return (shares[:, :, 0] * binomials[None, :, None]) @ matrix[
+            first[:, 0] + np.arange(degree + 1)[None]
+        ]
+
+    def _tabulate(self, deriv: int) -> Array:
+        breaks = self.breaks
+        inner = self._inner(self.to_bspline(deriv), deriv)
+        first, last = jnp.sum(breaks[1:-1] <= breaks[0]), jnp.sum(breaks[1:-1] < breaks[-1])
+
+        def ends(table: Array) -> Array:
+            return jnp.stack([table[first, 0], table[last, -1]])
+
+        terms = [ends(inner)] if deriv < 2 else []
+        if deriv == 0 and self.degree > 0:
+            terms.append(ends(self._inner(self.to_bspline(1), 1)) * (breaks[-1] - breaks[0]))
+        terms += [jnp.zeros((2, self.size))] * (inner.shape[1] - len(terms))
+        outer = jnp.stack(terms, axis=1)
+        return jnp.concatenate([outer[:1], inner, outer[1:]])
+
+    def _table(self, deriv: int) -> Array:
+        return self.values if deriv == 0 else self._tabulate(deriv)
+
+    def _locate(self, x: Array, degree: int) -> tuple[Array, list[Array]]:
+        """The piece that holds each x, and the terms sᵈ⁻ᵏtᵏ there."""
+        breaks = self.breaks
+        lower, upper = breaks[:1], breaks[-1:]
+        edges = jnp.where(breaks < upper, breaks, jnp.inf)  # the upper bound closes the last interval
+        piece = jnp.searchsorted(edges, x, side="right", method="compare_all" if len(edges) < 128 else "scan")
+        piece = jnp.where(x > upper, len(breaks), piece)
+        widths = jnp.concatenate([upper - lower, jnp.diff(breaks), upper - lower])
+        rate = ratio(1.0, widths).at[piece].get(mode="promise_in_bounds")
+        left = jnp.concatenate([lower, breaks]).at[piece].get(mode="promise_in_bounds")
+        right = jnp.concatenate([breaks, upper]).at[piece].get(mode="promise_in_bounds")
+        t = (x - left) * rate
+        s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
+        return piece, [s ** (degree - k) * t**k for k in range(degree + 1)]
+
+    def _moments(self, x: Array, weights: Array, degree: int) -> Array:
+        """Σ w sᵈ⁻ᵏtᵏ in each piece, in chunks that fit a cache."""
+
+        def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+            piece, terms = self._locate(chunk[0], degree)
+            part = jnp.stack([chunk[1] * term for term in terms], axis=1)
+            return total + jax.ops.segment_sum(part, piece, len(total), mode="promise_in_bounds"), None
+
+        size = min(len(x), CHUNK)
+        padding = (0, -len(x) % size)
+        chunks = (
+            jnp.pad(x, padding, mode="edge").reshape(-1, size),
+            jnp.pad(weights, padding).reshape(-1, size),
+        )
+        return jax.lax.scan(add, jnp.zeros((len(self.values), degree + 1)), chunks)[0]
+
+    def _polynomial(self, x: Array, table: Array) -> Array:
+        piece, terms = self._locate(x, table.shape[1] - 1)
+        shape = (-1,) + (1,) * (table.ndim - 2)
+        return sum(  # type: ignore[return-value]
+            term.reshape(shape) * table[:, k].at[piece].get(mode="promise_in_bounds")
+            for k, term in enumerate(terms)
+        )
+
+    def _piece_grams(self, design: Design) -> Array:
+        return self._moments(design.x, design.weights, 2 * self.degree)[:, _hankel(self.degree)]
+
+    def rows(self, x: Array, deriv: int) -> Array:
+        return self._polynomial(x, self._table(deriv))
+
+    def root(self, design: Design) -> Array:
+        return (jax.vmap(gram_root)(self._piece_grams(design)) @ self.values).reshape(-1, self.size)
+
+    def gram(self, design: Design, directions: Array) -> Array:
+        table = self.values @ directions
+        return jnp.einsum("pki,pkl,plj->ij", table, self._piece_grams(design), table)
+
+    def project(self, x: Array, values: Array) -> Array:
+        if len(x) <= DENSE_ROWS:
+            return super().project(x, values)
+        return jnp.einsum("pk,pki->i", self._moments(x, values, self.degree), self.values)
+
+    def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
+        if len(x) <= DENSE_ROWS:
+            return super().evaluate(x, theta, deriv)
+        return self._polynomial(x, self._table(deriv) @ theta)
+
+    def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
+        if len(x) <= DENSE_ROWS:
+            return super().squares(x, directions, variances, deriv)
+        table, degree = self._table(deriv) @ directions, self.degree - deriv
+        collect = _hankel(degree)[:, :, None] == np.arange(2 * degree + 1)
+        products = jnp.einsum("pki,pli,klm->pmi", table, table, collect * 1.0)
+        return self._polynomial(x, products @ variances)
+
+    def roughness(self) -> Array:
+        """∫(f⁽ᵒʳᵈᵉʳ⁾)² as a matrix in the penalised unknowns."""
+        degree = self.degree - self.order
+        table = self._inner(jnp.eye(self.size - self.order), self.order)
+        integrals = np.array(
+            [1 / ((2 * degree + 1) * math.comb(2 * degree, k)) for k in range(2 * degree + 1)]
+        )
+        weighted = jnp.diff(self.breaks)[:, None, None] * (integrals[_hankel(degree)][None] @ table)
+        matrix = jnp.einsum("pki,pkj->ij", table, weighted)
+        # Among coinciding knots a B-spline vanishes. Any penalty then holds its idle unknown at 0.
+        return matrix + jnp.diag(jnp.diag(matrix) == 0)
+
+
+def _hankel(degree: int) -> np.ndarray:
+    return np.add.outer(np.arange(degree + 1), np.arange(degree + 1))

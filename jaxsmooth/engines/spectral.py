@@ -1,0 +1,285 @@
+"""Any basis with one penalty: diagonalise the pair once, and each λ costs O(K) (Demmler–Reinsch).
+
+Derivatives through an SVD are wrong at repeated singular values. So the directions that it finds are
+held fixed, as mere coordinates, and derivatives come from a Cholesky solve in those coordinates.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+from jax.scipy.linalg import solve_triangular
+
+from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, when
+
+T = TypeVar("T")
+MAX_BASIS_SIZE = 2048
+
+
+class Basis(ABC):
+    """Functions b(x) with unknowns θ, as a pytree. B is the matrix of their values at the data."""
+
+    @abstractmethod
+    def rows(self, x: Array, deriv: int) -> Array: ...
+
+    @abstractmethod
+    def coefficients(self, theta: Array) -> Array:
+        """θ in the coordinates that the user knows."""
+
+    def root(self, design: Design) -> Array:
+        """F with FᵀF = BᵀWB, and at least as many rows as columns."""
+        weighted = jnp.sqrt(design.weights)[:, None] * self.rows(design.x, 0)
+        return jnp.pad(weighted, ((0, max(weighted.shape[1] - len(weighted), 0)), (0, 0)))
+
+    def gram(self, design: Design, directions: Array) -> Array:
+        """BᵀWB between the given directions."""
+        rows = self.rows(design.x, 0) @ directions
+        return rows.T @ (design.weights[:, None] * rows)
+
+    def project(self, x: Array, values: Array) -> Array:
+        """Bᵀ values."""
+        return values @ self.rows(x, 0)
+
+    def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
+        return self.rows(x, deriv) @ theta
+
+    def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
+        """Σⱼ variancesⱼ (b(x)ᵀ directionsⱼ)²."""
+        return (self.rows(x, deriv) @ directions) ** 2 @ variances
+
+    def to_scipy(self, theta: Array) -> Any:
+        raise TypeError("Only a spline converts to SciPy. Use fit.coef or fit.predict(x_new).")
+
+
+def gram_root(gram: Array) -> Array:
+    """F with FᵀF = gram. Eigenvalues at the rounding level give rows of exact zeros."""
+    scale = jnp.sqrt(jnp.diag(gram))
+    inverse = jnp.where(scale > 0, 1 / scale, 0)
+    values, vectors = jnp.linalg.eigh(gram * inverse[:, None] * inverse[None])
+    return jnp.sqrt(jnp.where(values > 16 * EPS * values[-1], values, 0))[:, None] * vectors.T * scale[None]
+
+
+@pytree
+class BasisCurve(Curve):
+    basis: Basis
+    theta: Array
+
+    def __call__(self, x: Array, deriv: int) -> Array:
+        return self.basis.evaluate(x, self.theta, deriv)
+
+    @property
+    def coef(self) -> Array:
+        return self.basis.coefficients(self.theta)
+
+    def to_scipy(self) -> Any:
+        return self.basis.to_scipy(self.theta)
+
+
+class Response(NamedTuple):
+    """Sums of the residuals r from a pilot fit. Sums of y itself would cancel on precise data."""
+
+    pilot: Array  # its coefficient on each direction
+    products: Array  # BᵀWr along each direction
+    squares: Array  # rᵀWr
+
+
+@pytree
+class SpectralProblem(Problem):
+    """In the coordinates of `directions`, BᵀWB is diag(strength) and P is diag(~free)."""
+
+    basis: Basis
+    directions: Array
+    strength: Array  # 1 where free, and 0 where the data say nothing
+    free: Array
+    steady: Array  # directions whose values at the data come without heavy cancellation
+    matrices: tuple[Array, Array] | None  # that pair in full, to carry derivatives; None when frozen
+
+    def respond(self, y: Array) -> Response:
+        fixed, fixed_y = stop_gradient((self, y))
+        start = fixed._sums(fixed_y, None)
+
+        def refine(response: Response) -> Response:
+            return fixed._sums(fixed_y, jnp.where(fixed.steady, response.products * fixed._inverse, 0))
+
+        response = when(fixed._floor(start) < 1e-4 * start.squares, refine, start)
+        response = response._replace(products=jnp.where(self.strength > 0, response.products, 0))
+        return with_derivatives(response, SpectralProblem._sums, self, y, response.pilot)
+
+    def _sums(self, y: Array, pilot: Array | None) -> Response:
+        x, weights = self.design.x, self.design.weights
+        residuals = y if pilot is None else y - self.basis.evaluate(x, self.directions @ pilot, 0)
+        products = self.basis.project(x, weights * residuals) @ self.directions
+        pilot = jnp.zeros_like(products) if pilot is None else pilot
+        return Response(pilot, products, jnp.sum(weights * residuals**2))
+
+    @property
+    def _inverse(self) -> Array:
+        return jnp.where(self.strength > 0, 1 / self.strength, 0)
+
+    @property
+    def _shrunk(self) -> Array:
+        """The directions that λ acts on."""
+        return ~self.free & (self.strength > 0)
+
+    def _floor(self, response: Response) -> Array:
+        """The RSS at λ = 0."""
+        floor = jnp.maximum(response.squares - jnp.sum(response.products**2 * self._inverse), 0)
+        return jnp.where(jnp.sum(self.strength > 0) < self.design.n, floor, 0)
+
+    def _extremes(self) -> tuple[Array, Array]:
+        """Σ 1/strength and Σ strength: df is linear in λ below the one's inverse, in 1/λ above the other."""
+        total = jnp.sum(jnp.where(self._shrunk, self.strength, 0))
+        inverse = jnp.sum(jnp.where(self._shrunk, self._inverse, 0))
+        return jnp.where(total > 0, inverse, 1), jnp.where(total > 0, total, 1)
+
+    def _finite(self, lam: Array) -> Array:
+        """λ kept from 0 and ∞, by less than rounding can show."""
+        inverse, total = self._extremes()
+        return jnp.minimum(lam + EPS**2 / inverse, total / EPS**2)
+
+    def _differentiable(self, value: T, definition: Callable[..., T], lam: Array) -> T:
+        return value if self.matrices is None else with_derivatives(value, definition, self, lam)
+
+    def _whitener(self, lam: Array) -> Array:
+        """S with SSᵀ = (BᵀWB + λP)⁻¹."""
+        gram, penalty = self.matrices  # type: ignore[misc]
+        return solve_triangular(jnp.linalg.cholesky(gram + lam * penalty).T, jnp.eye(len(gram)))
+
+    def totals(self, value: Array) -> Totals:
+        lam, response = self._finite(value), self.response
+        strength = jnp.where(self._shrunk, self.strength, 0)
+        effects = (response.products + strength * response.pilot) ** 2 * self._inverse * self._shrunk
+        share = 1 / (strength + lam)
+        floor = self._floor(response)
+        totals = Totals(
+            rss=floor + jnp.sum(effects * (lam * share) ** 2),
+            df=jnp.sum(self.free) + jnp.sum(strength * share),
+            penalized_rss=floor + jnp.sum(effects * (lam * share)),
+            log_det=jnp.where(value == 0, jnp.inf, jnp.sum(jnp.log(1 + strength / lam))),
+        )
+        return self._differentiable(totals, SpectralProblem._defined_totals, lam)
+
+    def _defined_totals(self, lam: Array) -> Totals:
+        gram, penalty = self.matrices  # type: ignore[misc]
+        pilot, products, squares = self.response
+        whitener, coef = self._whitener(lam), self._defined_coef(lam)
+        step = whitener @ ((products - lam * (penalty @ pilot)) @ whitener)
+        rss = squares - 2 * step @ products + step @ gram @ step
+
+        # A change in the penalty can turn its null space.
+        free, held = jnp.diag(self.free * 1.0), jnp.diag(~self.free * 1.0)
+        block = held @ penalty @ held + free
+        null = free - jnp.linalg.solve(block, held @ penalty @ free)
+        log_det = -2 * jnp.sum(jnp.log(jnp.diag(whitener))) - jnp.trace(held) * jnp.log(lam)
+        log_det -= jnp.linalg.slogdet(block)[1] + jnp.linalg.slogdet(null.T @ gram @ null + held)[1]
+        return Totals(
+            rss, jnp.sum(whitener * (gram @ whitener)), rss + lam * (coef @ penalty @ coef), log_det
+        )
+
+    def _defined_coef(self, lam: Array) -> Array:
+        whitener = self._whitener(lam)
+        gram, _ = self.matrices  # type: ignore[misc]
+        return whitener @ ((self.response.products + gram @ self.response.pilot) @ whitener)
+
+    def _variances(self, lam: Array) -> Array:
+        return 1 / (self.strength + jnp.where(self.free, 0, lam))
+
+    def curve(self, value: Array) -> BasisCurve:
+        lam = self._finite(value)
+        coef = (self.response.products + self.strength * self.response.pilot) * self._variances(lam)
+        coef = self._differentiable(coef, SpectralProblem._defined_coef, lam)
+        return BasisCurve(basis=self.basis, theta=self.directions @ coef)
+
+    def leverage(self, value: Array) -> Array:
+        lam = self._finite(value)
+        variances = jnp.where(self.strength > 0, self._variances(lam), 0)
+        leverage = self.design.weights * self.basis.squares(self.design.x, self.directions, variances, 0)
+        return self._differentiable(leverage, SpectralProblem._defined_leverage, lam)
+
+    def _defined_leverage(self, lam: Array) -> Array:
+        directions = self.directions @ self._whitener(lam)
+        return self.design.weights * self.basis.squares(
+            self.design.x, directions, jnp.ones(len(directions)), 0
+        )
+
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
+        lam = self._finite(value)
+        inverse = jnp.diag(jnp.where(self.strength > 0, self._variances(lam), 0))
+        inverse = self._differentiable(inverse, lambda self, lam: (s := self._whitener(lam)) @ s.T, lam)
+        thetas = self.basis.rows(x, deriv) @ self.directions @ inverse @ self.directions.T
+        return jax.vmap(lambda theta: self.design.weights * self.basis.evaluate(self.design.x, theta, 0))(
+            thetas
+        )
+
+    def df_limits(self) -> tuple[Array, Array]:
+        return jnp.sum(self.free * 1.0), jnp.sum((self.strength > 0) * 1.0)
+
+    def log_span(self) -> tuple[Array, Array]:
+        inverse, total = self._extremes()
+        return jnp.log(DF_MARGIN / inverse), jnp.log(total / DF_MARGIN)
+
+    def frozen(self) -> Self:
+        return dataclasses.replace(stop_gradient(self), matrices=None)
+
+    def advice(self, value: Array) -> Array:
+        size = len(self.strength)
+        crowded = (self.totals(value).df > 0.8 * size) & (size > jnp.sum(self.free))
+        return flag(crowded & (self.design.level_count > size), Status.BASIS_TOO_SMALL)
+
+    @property
+    def totals_block_size(self) -> int:
+        return max(1, 2**19 // self.strength.shape[-1])
+
+
+def diagonalize(
+    smoother: Smoother, design: Design, status: Array, basis: Basis, penalty: Array, nullity: Array | int
+) -> SpectralProblem:
+    """The problem for a penalty matrix that is 0 in its first `nullity` rows and definite in the rest."""
+    fixed_design, fixed_basis, fixed_penalty = stop_gradient((design, basis, penalty))
+    identity = jnp.eye(len(penalty))
+    free = jnp.arange(len(penalty)) < nullity
+    held = ~free[:, None] & ~free[None]
+
+    # First make the penalty the identity, then the penalised columns orthogonal to the free ones.
+    unit = solve_triangular(jnp.linalg.cholesky(jnp.where(held, fixed_penalty, identity)).T, identity)
+    root = fixed_basis.root(fixed_design)
+    columns = root @ unit
+    norms = jnp.linalg.norm(columns, axis=0)
+    # With the largest columns first, the QR algorithm finds even the smallest singular values accurately.
+    ranking = jnp.argsort(jnp.where(free, -jnp.inf, -norms))
+    upper = jnp.linalg.qr(columns[:, ranking], mode="r")
+    determined = jnp.all(~free | (jnp.abs(jnp.diag(upper)) > 1e-11 * norms))
+
+    # The nullity may be traced, so the free block stays in, decoupled and too large to mix.
+    block = jnp.where(held, upper, 0)
+    block += jnp.diag(free * (2 * jnp.linalg.norm(block) + 1e-150))
+    _, singular, rotation = jax.lax.linalg.svd(block, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+    rotation = jnp.where(held, rotation.T, identity)
+    directions = unit[:, ranking] @ solve_triangular(jnp.where(free[:, None], upper, identity), rotation)
+
+    survives = jnp.where(free, 1, singular) / jnp.linalg.norm(jnp.abs(root) @ jnp.abs(directions), axis=0)
+    strength = jnp.where(free, 1, jnp.where(survives > 1e-12, singular**2, 0))
+    matrices = with_derivatives(
+        (jnp.diag(strength), jnp.diag(~free * 1.0)),
+        lambda design, basis, penalty, along: (basis.gram(design, along), along.T @ penalty @ along),
+        *(design, basis, penalty, directions),
+    )
+    return SpectralProblem(
+        smoother=smoother,
+        design=design,
+        status=jnp.maximum(status, flag(~determined, Status.UNDETERMINED)),
+        basis=basis,
+        directions=directions,
+        strength=strength,
+        free=free,
+        steady=free | (survives > 1e-6),
+        matrices=matrices,
+    )

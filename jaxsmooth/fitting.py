@@ -1,0 +1,167 @@
+"""The two verbs: `fit` and `prepare`."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsmooth import core, scores
+from jaxsmooth.checks import require_name, require_x64
+from jaxsmooth.criteria import CRITERIA, Criterion, Score
+from jaxsmooth.inputs import arrays
+from jaxsmooth.inputs.data import Layout, arrange
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.search import Descent, Given, Grid, Scan, Search, TargetDf
+from jaxsmooth.smoothers.pspline import PSpline
+from jaxsmooth.status import FIRST_FAILURE, Status
+from jaxsmooth.trees import map_fields
+
+_DEFAULT = PSpline()
+
+
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    smoother: Smoother = _DEFAULT,
+    *,
+    weights: ArrayLike | None = None,
+    criterion: str | Score | None = None,
+    search: Grid | Descent | None = None,
+    df: ArrayLike | None = None,
+) -> Fit:
+    """Smooth y against x, choosing the amount of smoothing unless the smoother or `df` gives it.
+
+    Args:
+        x: Shape (n,), in any order, or (n, p) for a smoother that takes a matrix.
+        y: Shape (n,), or (…, n) for a batch of curves that are each tuned separately.
+        smoother: The method, with any choices that you fix.
+        weights: Inverse variances, shape (…, n). A row with weight 0, or with NaN, is as if deleted.
+        criterion: `"reml"`, `"aicc"`, `"gcv"`, `"cv"`, or a function (problem, value) → score. The
+            default is REML for a penalised smoother and AICc for the others.
+        search: `Grid` or `Descent`. The default finds the global minimum.
+        df: A target for tr L, in place of a criterion.
+
+    Raises:
+        ValueError, TypeError: For bad input. Under `jit`, `vmap` or `grad`, bad values give NaN
+            instead, with the cause in `fit.status`.
+    """
+    smoother = arrays.read_smoother(smoother)
+    plan = _read_search(smoother, criterion, search, df)
+    name, chosen = _read_criterion(criterion, smoother)
+    problem, layout, plan = _prepare(x, y, smoother, weights, plan)
+    choice = core.choose(problem, plan, chosen)
+    _report(choice.status, problem)
+    method = {Given: "given", TargetDf: "set by df"}.get(type(plan), f"chosen by {name}")
+    return Fit(problem=problem, choice=choice, layout=layout, method=method)
+
+
+def prepare(
+    x: ArrayLike, y: ArrayLike, smoother: Smoother = _DEFAULT, *, weights: ArrayLike | None = None
+) -> Problem:
+    """Do once the work that no value of the tuned parameter changes. The arguments are those of `fit`.
+
+    Pass the result, with a value, to `df`, `rss`, `cv`, `gcv`, `gcv_taylor`, `aicc` or `reml`.
+    """
+    problem, _, _ = _prepare(x, y, arrays.read_smoother(smoother), weights, Scan())
+    _report(problem.status, problem)
+    return problem
+
+
+def _prepare(
+    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search
+) -> tuple[Problem, Layout, Search]:
+    require_x64()
+    x = arrays.read_x(x, smoother)
+    y = arrays.read_rows(y, "y", len(x))
+    shapes = {"y": y.shape[:-1]}
+    if weights is not None:
+        weights = arrays.read_rows(weights, "weights", len(x))
+        shapes["weights"] = weights.shape[:-1]
+
+    def note_shape(name: str, array: Any, own: int) -> Any:
+        shapes[smoother.tuned if name == "value" else name] = array.shape[: array.ndim - own]
+        return array
+
+    records: list[Any] = [map_fields(note_shape, record) for record in (smoother.with_value(None), search)]
+    shape = arrays.batch_shape(shapes)
+    if shape:
+        records = [
+            map_fields(lambda _, array, own: arrays.as_batch(array, own, len(shape)), r) for r in records
+        ]
+    data, layout = arrange(x, y, weights, smoother.sorts, len(shape))
+    may_agree = arrays.is_traced(data) and y.size > len(x) and not shapes.get("weights")
+    if not arrays.is_traced(data) and data.y.size > 2**14:
+        data = jax.device_put(data)  # small arrays travel faster as plain arguments
+    return core.build(records[0], data, shape, may_agree), layout, records[1]
+
+
+def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Search:
+    options = {"criterion": criterion, "search": search, "df": df}
+    given = [f"`{name}`" for name, option in options.items() if option is not None]
+    if smoother.value is not None:
+        if given:
+            raise ValueError(
+                f"`{smoother.tuned}` is given, so nothing is tuned and {' and '.join(given)} would be "
+                "ignored. Leave out one or the other."
+            )
+        return Given(value=arrays.read_value(smoother.value, smoother))
+    if df is not None:
+        if len(given) > 1:
+            raise ValueError(f"`df` fixes `{smoother.tuned}`, so {given[0]} would be ignored. Leave one out.")
+        return TargetDf(df=arrays.as_floats(df, "df").copy())
+    if search is None:
+        return Scan()
+    if not isinstance(search, Search):
+        raise TypeError(f"`search` must be jaxsmooth.Grid(values) or jaxsmooth.Descent(…), not {search!r}.")
+
+    def read(name: str, values: Any, ndim: int) -> Any:
+        values = arrays.read_value(values, smoother, name)
+        if ndim and (values.ndim != ndim or values.size == 0):
+            raise ValueError(
+                f"`{name}` has shape {values.shape}. Give Grid a list of values of `{smoother.tuned}`."
+            )
+        return values.copy()
+
+    return map_fields(read, search)
+
+
+def _read_criterion(criterion: Any, smoother: Smoother) -> tuple[str, Criterion]:
+    if criterion is None:
+        criterion = "reml" if smoother.penalized else "aicc"
+    if callable(criterion):
+        name = getattr(criterion, "__name__", "a function")
+        if criterion is not getattr(scores, name, None):
+            return name, Criterion(criterion)
+        criterion = name
+    if criterion == "gcv_taylor":
+        raise ValueError(
+            '"gcv_taylor" falls to 0 at interpolation, so it cannot select. Use criterion="gcv".'
+        )
+    require_name(criterion, "criterion", CRITERIA)
+    return criterion.upper().replace("AICC", "AICc"), CRITERIA[criterion]
+
+
+def _report(status: jax.Array, problem: Problem) -> None:
+    """Raise if no curve has a fit, and warn of anything less."""
+    if arrays.is_traced(status):
+        return
+    codes = np.asarray(status)
+    if not codes.any():
+        return
+    if codes.min() >= FIRST_FAILURE:
+        cause = Status(codes.flat[0])
+        detail = ""
+        if cause == Status.DF_UNREACHABLE:
+            first = jax.tree.map(lambda leaf: leaf[(0,) * codes.ndim], problem)
+            detail = " Those are {:g} and {:g}.".format(*first.df_limits())
+        raise ValueError(cause.message + detail)
+    for code in np.unique(codes[codes > 0]):
+        curves = np.argwhere(codes == code)
+        outcome = "gave NaN" if code >= FIRST_FAILURE else "need a look"
+        where = f"{len(curves)} of {codes.size} curves {outcome}, first {curves[0].tolist()}. " * bool(
+            codes.ndim
+        )
+        warnings.warn(where + Status(code).message, stacklevel=3)

@@ -1,0 +1,122 @@
+"""Arguments as float64 arrays of known shape: NumPy where they can be inspected, JAX where traced."""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsmooth.checks import require
+from jaxsmooth.seam import Smoother
+from jaxsmooth.trees import map_fields
+
+T = TypeVar("T")
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(tree: Any) -> ModuleType:
+    """NumPy where it can serve: each new shape costs JAX a compilation, even for a slice."""
+    return jnp if is_traced(tree) else np
+
+
+def as_floats(values: Any, name: str) -> Any:
+    """Real numbers as float64, with NaN for None and masked entries. It may share the caller's memory."""
+    parts = values if isinstance(values, list | tuple) and len(values) <= 64 else [values]
+    if any(isinstance(part, jax.core.Tracer) for part in parts):
+        array: Any = jnp.asarray(values)
+    else:
+        try:
+            array = np.asanyarray(values)
+        except ValueError as error:
+            raise ValueError(f"`{name}` has rows of unequal length. Fill the short ones with NaN.") from error
+    kind = array.dtype.kind
+    is_text = kind in "SUT" or (kind == "O" and any(isinstance(item, str | bytes) for item in array.flat))
+    if is_text or kind in "cmM":
+        held = "text" if is_text else f"{array.dtype} values"
+        raise TypeError(f"`{name}` holds {held}. Convert it to real numbers first.")
+    try:
+        array = array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must hold real numbers. Convert it first: {error}") from error
+    return array if is_traced(array) else np.asarray(np.ma.filled(array, np.nan))
+
+
+def read_x(values: Any, smoother: Smoother) -> Any:
+    """x of shape (n,), or (n, p) for a smoother that takes a matrix."""
+    x = as_floats(values, "x")
+    if smoother.x_ndim == 1 and x.ndim == 2 and x.shape[1] == 1:
+        x = x[:, 0]
+    if x.ndim != smoother.x_ndim:
+        remedy = (
+            "one variable, of shape (n,). For curves that each have their own x, use jax.vmap."
+            if smoother.x_ndim == 1
+            else "a matrix with a row for each observation."
+        )
+        raise ValueError(f"`x` has shape {x.shape}, but {type(smoother).__name__} takes {remedy}")
+    if len(x) == 0:
+        raise ValueError("`x` is empty. Give at least two distinct values.")
+    if x.ndim == 2:
+        smoother.check_columns(x.shape[1])
+    return x
+
+
+def read_rows(values: Any, name: str, n: int) -> Any:
+    """y or weights, of shape (…, n)."""
+    array = as_floats(values, name)
+    if array.shape == (n, 1):
+        return array[:, 0]
+    if array.shape[-1:] != (n,):
+        transposed = array.ndim == 2 and len(array) == n
+        remedy = "Batch axes lead, so transpose it." if transposed else "Give one value for each row."
+        raise ValueError(f"`{name}` has shape {array.shape}, but `x` has {n} rows. {remedy}")
+    if array.size == 0:
+        raise ValueError(f"`{name}` has shape {array.shape}, which holds no curve. Give at least one.")
+    return array
+
+
+def read_value(values: Any, smoother: Smoother, name: str | None = None) -> Any:
+    """Values of the tuned parameter."""
+    name = name or smoother.tuned
+    value = as_floats(values, name)
+    require(smoother.admits(value), value, name, smoother.valid_values)
+    return value
+
+
+def read_smoother(smoother: Any) -> Smoother:
+    """The smoother with a copy of each of its arrays."""
+    if not isinstance(smoother, Smoother):
+        raise TypeError(f"`smoother` must be an instance, such as jaxsmooth.PSpline(), not {smoother!r}.")
+
+    def read(name: str, values: Any, ndim: int) -> Any:
+        array = as_floats(values, name)
+        if array.ndim < ndim:
+            advice = " A count must be a Python int, static under jit." if name == "knots" else ""
+            raise ValueError(f"`{name}` has shape {array.shape}. Give it {ndim} axes.{advice}")
+        return array.copy()
+
+    return map_fields(read, smoother)
+
+
+def batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError as error:
+        found = ", ".join(f"`{name}` {shape}" for name, shape in shapes.items() if shape)
+        raise ValueError(
+            f"The batch axes disagree: {found}. Give one entry, or one for each curve."
+        ) from error
+
+
+def as_batch(array: Any, own: int, batch_ndim: int) -> Any:
+    """Give an array with `own` axes per curve all its batch axes, of length 1 if the curves agree."""
+    if batch_ndim == 0:
+        return array
+    array = array[(None,) * (batch_ndim + own - array.ndim)]
+    first = array[(slice(1),) * batch_ndim]
+    # Checking the last curve first spares most batches that differ a full comparison.
+    last = array[(slice(-1, None),) * batch_ndim]
+    return first if not is_traced(array) and np.all(last == first) and np.all(array == first) else array

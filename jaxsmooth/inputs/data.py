@@ -1,0 +1,268 @@
+"""Rows as the core takes them: finite, padded, perhaps sorted, with weight 0 where anything is missing."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsmooth.checks import require
+from jaxsmooth.inputs.arrays import as_batch, as_floats, is_traced, namespace
+from jaxsmooth.seam import Design, Smoother
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, static, when, with_axes
+
+_LEAVE_OUT = "Use NaN or weight 0 to leave a row out."
+
+
+class Data(NamedTuple):
+    design: Design
+    y: Any
+    distinct_rows: Any
+    status: Any
+
+
+@pytree
+class Layout:
+    """How the core's rows map to the caller's. Its arrays have the batch's leading axes."""
+
+    size: int = static()
+    position: Any = None  # (n,): where each of the caller's rows went, if they were sorted
+    known: Any = None  # (n,): whether x is known; None if it always is
+    observed: Any = None  # (n,): y as given, if the core's differs from it; None otherwise
+
+    def restore(self, values: Any, axis: int = -1, unknown: float = np.nan) -> jax.Array:
+        """The caller's rows along an axis, with `unknown` where x is missing."""
+        xp = namespace((self, values))
+        if self.position is None and self.known is None and values.shape[axis] == self.size:
+            return values
+        values = xp.asarray(values)
+
+        def aligned(rows: Any) -> Any:
+            shape = [*rows.shape[:-1]] + [1] * (values.ndim - rows.ndim + 1)
+            shape[axis] = self.size
+            return xp.asarray(rows).reshape(shape)
+
+        if self.position is None:
+            values = xp.swapaxes(xp.swapaxes(values, axis, -1)[..., : self.size], axis, -1)
+        elif self.position.size == self.size:
+            values = xp.take(values, xp.ravel(xp.asarray(self.position)), axis)
+        else:
+            values = xp.take_along_axis(values, aligned(self.position), axis)
+        if self.known is not None:
+            values = xp.where(aligned(self.known), values, unknown)
+        return jax.device_put(values)
+
+
+def padded_size(n: int) -> int:
+    """Each size compiles afresh, so there are few. A large one grows by less than a chunk."""
+    return next((size for size in (256, 1024, 2048, 4096) if n <= size), -(-n // 8192) * 8192)
+
+
+def _copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any = None) -> Any:
+    """A padded copy, aligned to 64 bytes so that JAX can use it where it lies."""
+    shape = list(values.shape)
+    count, shape[axis] = shape[axis], size
+    spare = np.empty(np.prod(shape) + 8)
+    start = -spare.ctypes.data % 64 // 8
+    copy = spare[start : start + len(spare) - 8].reshape(shape)
+    rows = np.swapaxes(copy, axis, 0)
+    rows[:count] = np.swapaxes(values if order is None else np.take(values, order, axis), axis, 0)
+    rows[count:] = fill
+    return copy
+
+
+def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int, ...]]:
+    """Points to predict at, as finite and padded rows, with the shape that they came in."""
+    x = as_floats(values, "x_new")
+    if x.ndim < smoother.x_ndim - 1:
+        raise ValueError("`x_new` is a single number. Give a row of the matrix for each point.")
+    if smoother.x_ndim == 2:
+        smoother.check_columns(x.shape[-1])
+    require(~namespace(x).isinf(x), x, "x_new", "Give finite points, or NaN to get NaN.")
+    shape = x.shape[: x.ndim - smoother.x_ndim + 1]
+    x = x.reshape(-1, *x.shape[len(shape) :])
+    x, known = _known(namespace(x), x)
+    if is_traced(x):
+        return x, Layout(size=len(x), known=known), shape
+    layout = Layout(size=len(x), known=None if known.all() else known)
+    return _copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
+
+
+def _known(xp: ModuleType, x: Any) -> tuple[Any, Any]:
+    """x with a known row in place of each unknown one, and which were known."""
+    known = xp.isfinite(x) if x.ndim == 1 else xp.isfinite(x).all(axis=1)
+    if xp is np and known.all():
+        return x, known
+    stand_in = xp.nan_to_num(x[xp.argmax(known)], posinf=0, neginf=0)
+    return xp.where(known if x.ndim == 1 else known[:, None], x, stand_in[None]), known
+
+
+def arrange(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+    """The core's data, in which every array has `batch_ndim` leading axes."""
+    if weights is not None:
+        good = ~(weights < 0) & (weights != np.inf)
+        require(good, weights, "weights", f"Weights must be finite and not negative. {_LEAVE_OUT}")
+    if is_traced((x, y, weights)):
+        unused = np.zeros(len(x), bool) if weights is None else ~(weights > 0)
+        _refuse_infinite(x, y, unused)
+        return _arrange_traced(x, y, weights, sort, batch_ndim)
+    return _arrange_on_host(x, y, weights, sort, batch_ndim)
+
+
+def _refuse_infinite(x: Any, y: Any, unused: Any) -> None:
+    if not is_traced((y, unused)):
+        require(~np.isinf(y) | unused, y, "y", _LEAVE_OUT)
+    if not is_traced((x, unused)):
+        unused = unused.reshape(-1, len(x)).all(axis=0).reshape(-1, *[1] * (x.ndim - 1))
+        require(~np.isinf(x) | unused, x, "x", _LEAVE_OUT)
+
+
+def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+    n, given_x, observed = len(x), x, None
+    x, known = _known(np, x)
+    weighted, finite = weights is not None, np.isfinite(y)
+    live = known if weights is None else known & (weights > 0)
+    if not (finite.all() and live.all()):
+        _refuse_infinite(given_x, y, np.zeros(n, bool) if weights is None else ~(weights > 0))
+        live, observed = live & finite, y[(None,) * (batch_ndim + 1 - y.ndim)].copy()
+        y, weights = np.where(live, y, 0), weights if weights is None else np.where(live, weights, 0)
+    weights = as_batch(live if weights is None else weights, 1, batch_ndim)
+    live = weights > 0 if weighted else weights
+
+    size = n if batch_ndim else padded_size(n)
+    order = position = None
+    if sort and np.any(x[1:] < x[:-1]):
+        order, position = np.argsort(x), np.empty(n, np.int32)
+        position[order] = np.arange(n, dtype=np.int32)
+        live = np.take(live, order, -1)
+    x = _copy(x, size, x[-1 if order is None else order[-1]], 0, order)
+    y = _copy(y[(None,) * (batch_ndim + 1 - y.ndim)], size, 0, -1, order)
+    weights = _copy(weights, size, 0, -1, order)
+
+    count: Any = np.count_nonzero(live, axis=-1)
+    if x.ndim == 1:
+        levels = _copy(
+            np.broadcast_to(x[:n], live.shape) if live.all() else np.where(live, x[:n], np.inf),
+            size,
+            np.inf,
+            -1,
+        )
+        if not (sort and live.all()):
+            levels.sort()
+        repeated = levels[..., 1:n] == levels[..., : n - 1]
+        if repeated.any():
+            levels[..., 1:n][repeated] = np.inf
+            levels.sort()
+        level_count: Any = np.count_nonzero(levels < np.inf, axis=-1)
+    else:
+        levels, level_count = np.zeros((*live.shape[:-1], 0)), _count_distinct(np, _keys(np, x), weights > 0)
+    tied = np.any(level_count < count)
+    distinct_rows = _count_distinct(np, _keys(np, x, y), weights > 0) if tied else count
+
+    mean_weight, log_weights = (
+        _weight_sums(np, weights, count) if weighted else (count * 0.0 + 1, count * 0.0)
+    )
+    design = Design(
+        x=with_axes(x, batch_ndim),
+        weights=weights,
+        levels=levels,
+        level_count=level_count,
+        n=count,
+        mean_weight=mean_weight,
+        log_weights=log_weights,
+    )
+    status = np.zeros((1,) * batch_ndim, np.int32)
+    data = Data(design, y, as_batch(np.asarray(distinct_rows), 0, batch_ndim), status)
+    position, known = with_axes((position, None if known.all() else known), batch_ndim)
+    return data, Layout(size=n, position=position, known=known, observed=observed)
+
+
+@partial(jax.jit, static_argnames=("sort", "batch_ndim"))
+def _arrange_traced(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+    n = len(x)
+    weights = jnp.ones(n) if weights is None else weights
+    y, weights = (a[(None,) * (batch_ndim + 1 - a.ndim)] for a in (y, weights))
+    observed = y
+    bad_x = with_axes(jnp.isinf(x).reshape(n, -1).any(axis=1), batch_ndim)
+    status = jnp.maximum(
+        flag(jnp.any((weights < 0) | (weights == jnp.inf), axis=-1), Status.BAD_WEIGHTS),
+        flag(jnp.any((jnp.isinf(y) | bad_x) & (weights > 0), axis=-1), Status.INFINITE_DATA),
+    )
+    x, known = _known(jnp, x)
+    live = with_axes(known, batch_ndim) & jnp.isfinite(y) & (weights > 0) & (weights < jnp.inf)
+    y, weights, position = jnp.where(live, y, 0), jnp.where(live, weights, 0), None
+    count = jnp.sum(live, axis=-1)
+
+    if x.ndim == 1:
+        # One sort serves every curve, because it does not depend on which rows are missing.
+        order = jnp.argsort(jax.lax.stop_gradient(x))
+        levels, level_count = jnp.vectorize(_levels, signature="(n),(n)->(n),()")(
+            with_axes(x[order], batch_ndim), live[..., order]
+        )
+        if sort:
+            x, y, weights, live = x[order], y[..., order], weights[..., order], live[..., order]
+            position = jnp.zeros(n, jnp.int32).at[order].set(jnp.arange(n, dtype=jnp.int32))
+    else:
+        levels, level_count = jnp.zeros((*live.shape[:-1], 0)), _count_distinct(jnp, _keys(jnp, x), live)
+
+    # Adding the running count to the keys keeps the sort from being hoisted out of the skipped loop.
+    keys = _keys(jnp, x, y)
+    distinct_rows = when(
+        jnp.any(level_count < count),
+        lambda rows: _count_distinct(jnp, keys + rows[..., None].astype(jnp.uint64), live),
+        count,
+    )
+    mean_weight, log_weights = _weight_sums(jnp, weights, count)
+    design = Design(
+        x=with_axes(x, batch_ndim),
+        weights=weights,
+        levels=levels,
+        level_count=level_count,
+        n=count,
+        mean_weight=mean_weight,
+        log_weights=log_weights,
+    )
+    position, known = with_axes((position, known), batch_ndim)
+    return Data(design, y, distinct_rows, status), Layout(
+        size=n, position=position, known=known, observed=observed
+    )
+
+
+def _levels(x: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The distinct live values of an ascending x, then +inf, and their count."""
+    reached = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(x), -jnp.inf))
+    new = reached > jnp.append(-jnp.inf, reached[:-1])
+    slots = jnp.where(new, jnp.cumsum(new) - 1, len(x))
+    count = jnp.sum(new)
+    levels = jnp.zeros(len(x)).at[slots].add(x, mode="drop")
+    return jnp.where(jnp.arange(len(x)) < count, levels, jnp.inf), count
+
+
+def _weight_sums(xp: ModuleType, weights: Any, count: Any) -> tuple[Any, Any]:
+    return weights.sum(axis=-1) / xp.maximum(count, 1), xp.log(xp.where(weights > 0, weights, 1)).sum(axis=-1)
+
+
+def _keys(xp: ModuleType, x: Any, y: Any = None) -> Any:
+    """A 64-bit hash of each row: one sort of integers then counts the distinct rows."""
+
+    def mix(values: Any, salt: Any) -> Any:
+        values = values if xp is np else jax.lax.stop_gradient(values)
+        bits = xp.where(values == 0, 0.0, values).view(np.uint64) + salt
+        for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # those of SplitMix64
+            bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(multiplier)
+        return bits
+
+    columns = x.reshape(len(x), -1)
+    keys = mix(columns, np.arange(1, columns.shape[1] + 1, dtype=np.uint64)[None] << np.uint64(40))
+    keys = keys.sum(axis=1)
+    return keys if y is None else with_axes(keys, y.ndim - 1) + mix(y, np.uint64(0))
+
+
+def _count_distinct(xp: ModuleType, keys: Any, live: Any) -> Any:
+    keys = xp.sort(
+        xp.where(live, with_axes(keys, live.ndim - keys.ndim) | np.uint64(1), np.uint64(0)), axis=-1
+    )
+    return xp.sum(keys[..., 1:] != keys[..., :-1], axis=-1) + (keys[..., 0] != 0)

@@ -1,0 +1,245 @@
+"""The result of a fit. Everything but the chosen value is computed when it is read."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth import core, criteria
+from jaxsmooth.checks import require_count, require_matrix_size, require_x64
+from jaxsmooth.inputs.arrays import is_traced, namespace
+from jaxsmooth.inputs.data import Layout, read_points
+from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.search import Choice, Path
+from jaxsmooth.status import Status
+from jaxsmooth.trees import pytree, static
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _lazy(compute: Callable[["Fit"], Array]) -> Array:
+    """A property that is computed once. A traced result is not kept, since it would outlive its trace."""
+
+    @wraps(compute)
+    def get(self: "Fit") -> Array:
+        result = self.__dict__[compute.__name__] if compute.__name__ in self.__dict__ else compute(self)
+        if not is_traced(result):
+            self.__dict__[compute.__name__] = result
+        return result
+
+    return property(get)  # type: ignore[return-value]
+
+
+@pytree
+class Fit:
+    """A fitted curve, or a batch of them with the batch axes leading. It is an immutable pytree."""
+
+    problem: Problem
+    choice: Choice
+    layout: Layout
+    method: str = static()
+
+    def _read(self, function: Callable[..., Any], *arrays: Array, options: tuple = ()) -> Any:
+        require_x64()
+        return core.read(function, self.problem, self.choice.value, *arrays, options=options)
+
+    def _spread(self, leaf: Any) -> Array:
+        """A leaf that the curves may share, with the batch's full shape."""
+        shape = self.status.shape
+        return jax.device_put(namespace(leaf).broadcast_to(leaf, shape + leaf.shape[len(shape) :]))
+
+    @property
+    def smoother(self) -> Any:
+        """The smoother with its choices filled in. Pass it to `fit` to use them again."""
+        return jax.tree.map(self._spread, self.problem.smoother).with_value(self.choice.value)
+
+    @property
+    def status(self) -> Array:
+        """A `Status` code."""
+        return self.choice.status
+
+    @property
+    def converged(self) -> Array:
+        """Whether there is a fit, at the value that the search was looking for."""
+        return self.status < Status.NOT_CONVERGED
+
+    @property
+    def at_bound(self) -> Array:
+        """Whether the search ended at either end of its range."""
+        return self.choice.at_bound
+
+    @property
+    def path(self) -> Path:
+        """The values that the search scanned or stepped through, and their scores."""
+        return self.choice.path
+
+    @property
+    def n(self) -> Array:
+        """The number of observations with positive weight."""
+        return self._spread(self.problem.design.n)
+
+    @_lazy
+    def df(self) -> Array:
+        """tr L."""
+        return self._read(criteria.df)
+
+    @_lazy
+    def rss(self) -> Array:
+        """Σ wᵢ(yᵢ − ŷᵢ)²."""
+        return self._read(criteria.rss)
+
+    @_lazy
+    def sigma2(self) -> Array:
+        """RSS / (n − df), the noise variance at weight 1."""
+        return self._read(criteria.sigma2)
+
+    @_lazy
+    def cv(self) -> Array:
+        """The sum of squared leave-one-out residuals."""
+        return self._read(criteria.cv)
+
+    @_lazy
+    def gcv(self) -> Array:
+        """RSS / (1 − df/n)²."""
+        return self._read(criteria.gcv)
+
+    @_lazy
+    def aicc(self) -> Array:
+        """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2)."""
+        return self._read(criteria.aicc)
+
+    @_lazy
+    def reml(self) -> Array:
+        """−2 × the restricted log-likelihood of a penalised smoother."""
+        return self._read(criteria.reml)
+
+    @_lazy
+    def fitted(self) -> Array:
+        """ŷ in the caller's row order. A missing row gets the prediction at its x."""
+        return self.layout.restore(self._read(_fitted))
+
+    @_lazy
+    def residuals(self) -> Array:
+        """y − ŷ."""
+        observed = self.layout.observed
+        y = self.layout.restore(self.problem.y) if observed is None else observed
+        xp = namespace((y, self.fitted))
+        return jax.device_put(xp.subtract(xp.broadcast_to(y, self.fitted.shape), self.fitted))
+
+    @_lazy
+    def leverage(self) -> Array:
+        """The diagonal of L, which is 0 for a missing row."""
+        return self.layout.restore(self._read(_leverage), unknown=0)
+
+    @_lazy
+    def coef(self) -> Array:
+        """The coefficients of the basis functions, for a smoother that has them."""
+        return self._read(_coef)
+
+    def _check_deriv(self, deriv: int) -> None:
+        smoother: Smoother = self.problem.smoother
+        require_count(deriv, "deriv", 0)
+        if deriv > smoother.max_deriv:
+            raise ValueError(
+                f"`deriv` is {deriv}, but this {type(smoother).__name__} has derivatives up to order "
+                f"{smoother.max_deriv}. Lower `deriv`, or use a smoother of higher degree."
+            )
+
+    def _points(self, x_new: ArrayLike, deriv: int) -> tuple[Array, Layout, tuple[int, ...]]:
+        self._check_deriv(deriv)
+        return read_points(x_new, self.problem.smoother)
+
+    def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
+        points, layout, shape = self._points(x_new, deriv)
+        values = layout.restore(self._read(_predict, points, options=(deriv,)))
+        return values.reshape(self.status.shape + shape)
+
+    def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:
+        """L, or the rows l(x) at new points, so that the estimate is `matrix @ y`."""
+        size = self.layout.size
+        if x_new is None:
+            self._check_deriv(deriv)
+            require_matrix_size(self.status.size * size, size)
+            rows = self.layout.restore(self._read(_own_rows, options=(size, deriv)), axis=-2)
+            return self.layout.restore(rows, unknown=0)
+        points, layout, shape = self._points(x_new, deriv)
+        require_matrix_size(self.status.size * layout.size, size)
+        rows = layout.restore(self._read(_rows, points[: layout.size], options=(deriv,)), axis=-2)
+        return self.layout.restore(rows, unknown=0).reshape(*self.status.shape, *shape, size)
+
+    def to_scipy(self) -> Any:
+        """A spline as a `scipy.interpolate.PPoly` with the same values, for integrals and roots."""
+        if self.status.ndim:
+            raise ValueError("`to_scipy` takes one curve. Pick it from the batch with fit[i].")
+        return self.problem.curve(self.choice.value).to_scipy()
+
+    def __getitem__(self, index: int) -> "Fit":
+        """One curve of a batch, along its first axis."""
+        if not self.status.ndim:
+            raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
+        index = range(len(self.status))[index]
+
+        def pick(leaf: Array) -> Array:
+            return leaf[index if len(leaf) > 1 else 0]
+
+        problem, choice, layout = jax.tree.map(pick, (self.problem, self.choice, self.layout))
+        return Fit(problem=problem, choice=choice, layout=layout, method=self.method)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the data and the curve, and return the axes."""
+        from jaxsmooth.plot import draw_fit
+
+        return draw_fit(self, ax)
+
+    def __repr__(self) -> str:
+        smoother = self.problem.smoother
+        if is_traced(self) or not isinstance(self.status, Array | np.ndarray):
+            return f"Fit({type(smoother).__name__}, traced)"
+
+        def span(values: ArrayLike, style: str = ".4g") -> str:
+            known = np.asarray(values)[~np.isnan(values)]
+            ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["nan"]
+            return " to ".join(dict.fromkeys(ends))
+
+        batch = f"{' × '.join(map(str, self.status.shape))} curves, " * bool(self.status.ndim)
+        bound_count = int(np.sum(self.at_bound))
+        ended = f"for {bound_count} curves" if self.status.ndim else "yes"
+        lines = [
+            f"{type(smoother).__name__} fit: {batch}n = {span(self.n, ',')}",
+            f"  {smoother.tuned.replace('lam', 'λ'):<10}{span(self.choice.value)}, {self.method}",
+            f"  {'df':<10}{span(self.df)}",
+            f"  {'σ̂':<11}{span(np.sqrt(self.sigma2))}",
+            f"  {'at bound':<10}{ended if bound_count else 'no'}",
+        ]
+        codes = [Status(code) for code in np.unique(self.status) if code]
+        return "\n".join(lines + [f"  {code.name}: {code.message}" for code in codes])
+
+
+def _fitted(problem: Problem, value: Array) -> Array:
+    return problem.fitted(value)
+
+
+def _leverage(problem: Problem, value: Array) -> Array:
+    return problem.leverage(value)
+
+
+def _coef(problem: Problem, value: Array) -> Array:
+    return problem.curve(value).coef
+
+
+def _predict(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
+    return problem.curve(value)(x, deriv)
+
+
+def _rows(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
+    return problem.rows(value, x, deriv)
+
+
+def _own_rows(problem: Problem, value: Array, size: int, deriv: int) -> Array:
+    return problem.rows(value, problem.design.x[:size], deriv)

@@ -1,0 +1,9 @@
+"""Ways to choose the tuned value of one curve, written once against the seam."""
+
+from jaxsmooth.search.base import Choice, Path, Search
+from jaxsmooth.search.descent import Descent
+from jaxsmooth.search.grid import Grid
+from jaxsmooth.search.scan import Scan
+from jaxsmooth.search.target import Given, TargetDf
+
+__all__ = ["Choice", "Descent", "Given", "Grid", "Path", "Scan", "Search", "TargetDf"]

@@ -1,0 +1,130 @@
+"""What every search shares: its result, its range, and the derivative of the value that it finds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.criteria import Criterion
+from jaxsmooth.seam import DF_MARGIN, Problem
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import map_blocks
+
+# Scores that differ by less than this share are equal up to rounding.
+TIE = 1e-12
+
+
+class Path(NamedTuple):
+    """The values that a search tried, in order, and their scores."""
+
+    values: Array
+    scores: Array
+
+
+class Choice(NamedTuple):
+    value: Array
+    status: Array
+    at_bound: Array
+    path: Path
+
+
+class Search(ABC):
+    """Subclasses are pytrees."""
+
+    @abstractmethod
+    def choose(self, problem: Problem, criterion: Criterion) -> Choice: ...
+
+    @abstractmethod
+    def width(self, problem: Problem) -> int:
+        """The number of values that it scores side by side."""
+
+
+def score_all(problem: Problem, criterion: Criterion, values: Array) -> Array:
+    return map_blocks(partial(criterion.score, problem), values, criterion.block_size(problem))
+
+
+def ranked(scores: Array) -> Array:
+    """Scores with NaN ranked last."""
+    return jnp.where(jnp.isnan(scores), jnp.inf, scores)
+
+
+def ties_for_best(scores: Array) -> Array:
+    scores = ranked(scores)
+    best = jnp.min(scores)
+    return (scores == best) | (scores <= best + TIE * jnp.abs(best))
+
+
+def score_status(scores: Array) -> Array:
+    return jnp.maximum(
+        flag(~jnp.any(scores < jnp.inf), Status.NO_FINITE_SCORE),
+        flag(jnp.all(jnp.isnan(scores)), Status.NAN_SCORE),
+    )
+
+
+def log_range(problem: Problem) -> tuple[Array, Array]:
+    """The log values, rough then smooth, between which to search.
+
+    It stops at df = 0.9 × the distinct rows: one repeated row sends GCV to 0 at interpolation.
+    """
+    rough, smooth = problem.log_span()
+    least, most = problem.df_limits()
+    target = 0.9 * problem.distinct_rows
+    inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
+    found = solve_df(problem, target, rough, smooth, inside)
+    return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
+
+
+def solve_df(problem: Problem, target: Array, rough: Array, smooth: Array, needed: Array) -> Array:
+    """The log value with this df. The logit of df is nearly linear, so a secant needs few steps."""
+    least, most = problem.df_limits()
+
+    def logit(df: Array) -> Array:
+        return jnp.log(jnp.maximum(df - least, 0) / jnp.maximum(most - df, 0))
+
+    def step(state: tuple) -> tuple:
+        _, count, t, last_t, last_miss, rough, smooth = state
+        miss = logit(problem.totals(jnp.exp(t)).df) - logit(target)
+        rough, smooth = jnp.where(miss > 0, t, rough), jnp.where(miss > 0, smooth, t)
+        slope = jnp.where(count == 0, 0.7 * jnp.sign(rough - smooth), (miss - last_miss) / (t - last_t))
+        secant = t - miss / slope
+        trusted = ((secant - rough) * (secant - smooth) <= 0) & ((count < 12) | (count % 2 == 0))
+        # The secant's next error is about the product of its last two.
+        done = (trusted & (jnp.abs(miss * last_miss) < 1e-10)) | ~(jnp.abs(rough - smooth) > 1e-11)
+        following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
+        return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
+
+    start = jnp.clip(problem.log_guess(target), jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
+    state = (needed, 0, start, start, jnp.ones_like(start), rough, smooth)
+    return jax.lax.while_loop(lambda state: state[0], step, state)[2]
+
+
+def follow_minimum(problem: Problem, criterion: Criterion, t: Array, at_bound: Array) -> Array:
+    """The log value t, moving with the problem as the minimum does, or at a bound as its fixed df does."""
+    score, captured = jax.closure_convert(criterion.score, problem, t)
+
+    def condition(t: Array, problem: Problem, at_bound: Array, captured: list) -> Array:
+        slope = jax.jacfwd(lambda t: score(problem, jnp.exp(t), *captured))(t)
+        return jnp.where(at_bound, problem.totals(jnp.exp(t)).df, slope)
+
+    return follow_root(condition, jax.lax.stop_gradient(t), (problem, at_bound, captured))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def follow_root(condition: Callable[..., Array], t: Array, args: tuple) -> Array:
+    """t, with the derivative that keeps condition(t, *args) constant (the implicit function theorem).
+
+    Unlike `lax.custom_root`, it does not trace the condition unless it is differentiated.
+    """
+    return t
+
+
+@follow_root.defjvp
+def _follow_root_jvp(condition: Callable[..., Array], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    t, args = follow_root(condition, *primals), primals[1]
+    slope = jax.jacfwd(condition)(t, *args)
+    _, change = jax.jvp(partial(condition, t), args, tangents[1])
+    return t, change * jnp.where(slope != 0, -1 / jnp.where(slope != 0, slope, 1), 0)

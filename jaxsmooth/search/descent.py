@@ -1,0 +1,110 @@
+"""Gradient descent on the log of the tuned value, with any optax optimiser."""
+
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.checks import require_count
+from jaxsmooth.criteria import Criterion
+from jaxsmooth.seam import Problem
+from jaxsmooth.search.base import (
+    Choice,
+    Path,
+    Search,
+    follow_minimum,
+    log_range,
+    score_all,
+    score_status,
+    ties_for_best,
+)
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, static, traced
+
+_COARSE = 24
+
+
+@cache  # a new optimiser object would compile afresh
+def _default_optimizer() -> Any:
+    import optax
+
+    return optax.adam(0.1)
+
+
+@pytree
+class Descent(Search):
+    """Follow `jax.grad` of log CV, log GCV, AICc or REML/n in the log of the tuned value.
+
+    The whole loop is compiled. It stays within the range of the default search, and finds a local
+    minimum. `fit.converged` tests the last gradient.
+
+    Attributes:
+        optimizer: Any optax optimiser. The default is `optax.adam(0.1)`. Reuse one object across
+            calls, since a new one compiles afresh.
+        steps: The most steps to take.
+        start: λ or the bandwidth itself. The default is the best point of a coarse scan.
+    """
+
+    optimizer: Any = static(default=None, kw_only=False)
+    steps: int = static(default=300)
+    start: Any = traced(default=None, ndim=0)
+
+    def __post_init__(self) -> None:
+        require_count(self.steps, "steps", 1)
+        if self.optimizer is not None and not (
+            hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        ):
+            raise TypeError(
+                f"`optimizer` must come from optax, such as optax.adam(0.1), not {self.optimizer!r}."
+            )
+
+    def width(self, problem: Problem) -> int:
+        return _COARSE
+
+    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+        import optax  # slow to import, and only this search needs it
+
+        optimizer = optax.with_extra_args_support(self.optimizer or _default_optimizer())
+        frozen, n = problem.frozen(), problem.design.n
+        rough, smooth = log_range(frozen)
+        lower, upper = jnp.minimum(rough, smooth), jnp.maximum(rough, smooth)
+
+        def scored_loss(t: Array) -> tuple[Array, Array]:
+            score = criterion.score(
+                frozen, jnp.exp(jnp.where(t < lower, lower, jnp.where(t > upper, upper, t)))
+            )
+            return criterion.loss(score, n), score
+
+        def loss(t: Array) -> Array:
+            return scored_loss(t)[0]
+
+        def step(state: tuple) -> tuple:
+            _, count, t, memory, path = state
+            (value, score), slope = jax.value_and_grad(scored_loss, has_aux=True)(t)
+            update, memory = optimizer.update(slope, memory, t, value=value, grad=slope, value_fn=loss)
+            moving = (n * jnp.abs(slope) > 1e-9) & jnp.isfinite(update) & (count < self.steps)
+            following = jnp.where(moving, jnp.clip(t + update, lower, upper), t)
+            return moving, count + 1, following, memory, path.at[count].set(jnp.stack([t, score]))
+
+        if self.start is None:
+            grid = jnp.linspace(smooth, rough, _COARSE)
+            t = grid[jnp.argmax(ties_for_best(score_all(frozen, criterion, jnp.exp(grid))))]
+        else:
+            t = jnp.clip(jnp.log(self.start), lower, upper)
+        state = (jnp.array(True), 0, t, optimizer.init(t), jnp.zeros((self.steps + 1, 2)))
+        _, count, t, _, path = jax.lax.stop_gradient(jax.lax.while_loop(lambda state: state[0], step, state))
+        path = path[jnp.minimum(jnp.arange(self.steps + 1), count - 1)]
+
+        slope, curvature = jax.jvp(jax.jacfwd(loss), (t,), (jnp.ones_like(t),))
+        at_bound = (t == lower) | (t == upper)
+        blocked = ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
+        # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
+        converged = blocked | (jnp.abs(slope) < 0.01 * curvature) | (n * jnp.abs(slope) < 1e-6)
+        return Choice(
+            value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
+            status=jnp.maximum(score_status(path[:, 1]), flag(~converged, Status.NOT_CONVERGED)),
+            at_bound=at_bound,
+            path=Path(jnp.exp(path[:, 0]), path[:, 1]),
+        )

@@ -1,0 +1,168 @@
+"""Penalised splines."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth import basis
+from jaxsmooth.checks import require_count, require_name
+from jaxsmooth.engines.pieces import Pieces
+from jaxsmooth.engines.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
+from jaxsmooth.seam import Design, Smoother
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import Count, pytree, static, traced
+
+_PENALTIES = {"bspline": ("derivative", "difference"), "truncated": ("ridge", "derivative")}
+
+
+@pytree
+class PSpline(Smoother):
+    """A spline on a fixed set of knots with a roughness penalty: L = B(BᵀWB + λP)⁻¹BᵀW.
+
+    It continues as a straight line beyond its bounds.
+
+    Attributes:
+        lam: λ ≥ 0, in the units of x, or None to have it chosen.
+        knots: Interior knots, or their count. A count places them at quantiles of the distinct x.
+        bounds: The ends of the basis. The default is the range of x.
+        degree: The degree of the polynomial pieces.
+        basis: `"bspline"`, or `"truncated"` for the columns 1, x, …, (x − κⱼ)₊ᵈᵉᵍʳᵉᵉ.
+        penalty: `"derivative"` is ∫(f⁽ᵒʳᵈᵉʳ⁾)², the default for B-splines. `"difference"` is Eilers
+            and Marx's, on a count of equally spaced knots. `"ridge"` sums the squared knot
+            coefficients, and is the default for the truncated basis.
+        order: The derivative or difference to penalise. The default is min(2, degree).
+    """
+
+    lam: Any = traced(default=None, ndim=0)
+    knots: Any = traced(default=30, ndim=1)
+    bounds: Any = traced(default=None, ndim=1)
+    degree: int = static(default=3)
+    basis: str = static(default="bspline")
+    penalty: str | None = static(default=None)
+    order: int | None = static(default=None)
+
+    tuned: ClassVar[str] = "lam"
+    penalized: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.knots, int | float | np.number) and not isinstance(self.knots, Count):
+            require_count(self.knots, "knots", 0)
+            object.__setattr__(self, "knots", Count(self.knots))
+        require_count(self.degree, "degree", 0)
+        require_name(self.basis, "basis", _PENALTIES)
+        require_name(self._penalty, "penalty", ("derivative", "difference", "ridge"))
+        if self._penalty not in _PENALTIES[self.basis]:
+            suited = next(name for name, known in _PENALTIES.items() if self._penalty in known)
+            raise ValueError(f'penalty="{self._penalty}" needs basis="{suited}". Change one of the two.')
+        if self._penalty == "difference" and not isinstance(self.knots, Count):
+            raise ValueError('penalty="difference" needs equal spacing. Give `knots` as a count.')
+        if self.order is not None:
+            require_count(self.order, "order", 0)
+            if self._penalty == "ridge":
+                raise ValueError('penalty="ridge" has no `order`. Leave it out, or use penalty="derivative".')
+            if self._penalty == "derivative" and self.order > self.degree:
+                raise ValueError(
+                    f"`order` {self.order} is above `degree` {self.degree}, so the penalty is 0. Lower it."
+                )
+
+    @property
+    def _penalty(self) -> str:
+        return _PENALTIES[self.basis][0] if self.penalty is None else self.penalty
+
+    @property
+    def _order(self) -> int:
+        if self._penalty == "ridge":
+            return self.degree + 1
+        return min(2, self.degree) if self.order is None else self.order
+
+    @property
+    def max_deriv(self) -> int:
+        return self.degree
+
+    def prepare(self, design: Design) -> SpectralProblem:
+        placed, status = self.place(design)
+        pieces, penalty = placed.build()
+        return diagonalize(placed, design, status, pieces, penalty, self._order)
+
+    def place(self, design: Design) -> tuple["PSpline", Array]:
+        """The smoother with its bounds and knots filled in, and whether they are valid."""
+        levels, count = design.levels, design.level_count
+        if self.bounds is None:
+            bounds, too_few = jnp.stack([levels[0], levels[count - 1]]), count < 2
+        elif self.bounds.shape == (2,):
+            bounds, too_few = self.bounds, count < max(self._order, 1)
+        else:
+            raise ValueError(f"`bounds` has shape {self.bounds.shape}. Give (lower, upper).")
+        lower, upper = bounds
+        ordered = jnp.isfinite(upper - lower) & (lower < upper)
+        status = jnp.maximum(flag(too_few, Status.TOO_FEW_X), flag(~ordered, Status.BAD_BOUNDS))
+
+        knots = self.knots
+        if not isinstance(knots, Count):
+            ascending = jnp.all(jnp.diff(basis.knot_sequence(knots, bounds, 0)) >= 0)
+            status = jnp.maximum(status, flag(~ascending, Status.BAD_KNOTS))
+        elif self._penalty != "difference":
+            knots = basis.level_quantiles(levels, count, knots)
+            if self.bounds is not None:
+                knots = _keep_inside(knots, levels, bounds)
+        return dataclasses.replace(self, knots=knots, bounds=bounds), status
+
+    def build(self) -> tuple[Pieces, Array]:
+        """The basis of a placed smoother, and its penalty on the same unknowns."""
+        degree, order = self.degree, self._order
+        count = self.knots if isinstance(self.knots, Count) else len(self.knots)
+        size = count + degree + 1
+        if size > MAX_BASIS_SIZE:
+            raise ValueError(
+                f"`knots` gives {size:,} basis functions, and the limit is {MAX_BASIS_SIZE:,}. "
+                "Use fewer, or SmoothingSpline(), which has a knot at every x."
+            )
+        if order > size:
+            raise ValueError(
+                f"`order` {order} is above the {size} basis functions. Lower it, or add `knots`."
+            )
+
+        if self._penalty == "difference":
+            sequence = basis.even_sequence(count, self.bounds, degree)
+        else:
+            sequence = basis.knot_sequence(self.knots, self.bounds, degree)
+        pieces = (_Truncated if self.basis == "truncated" else Pieces).build(sequence, degree, order)
+
+        if self._penalty == "derivative":
+            block = pieces.roughness()
+        elif self._penalty == "difference":
+            spacing = (self.bounds[1] - self.bounds[0]) / (count + 1)
+            block = jnp.eye(size - order) * spacing ** (2 * min(order, degree))
+        else:
+            block = jnp.eye(size - order) / math.factorial(degree) ** 2
+        return pieces, jnp.pad(block, (order, 0))
+
+
+def _keep_inside(knots: Array, levels: Array, bounds: Array) -> Array:
+    """Where the bounds cut off some quantiles, take those of the x inside, or failing that equal steps."""
+    lower, upper = bounds
+    first, end = jnp.sum(levels < lower), jnp.sum(levels <= upper)
+    inside = basis.level_quantiles(jnp.roll(levels, -first), jnp.maximum(end - first, 1), len(knots))
+    inside = jnp.where(end - first > 1, inside, basis.even_sequence(len(knots), bounds, 0)[1:-1])
+    return jnp.where(
+        jnp.all((lower < knots) & (knots < upper)) & (levels[1 % len(levels)] < jnp.inf), knots, inside
+    )
+
+
+@pytree
+class _Truncated(Pieces):
+    """The same splines, with coefficients reported for the truncated power basis."""
+
+    def coefficients(self, theta: Array) -> Array:
+        degree, lower = self.degree, self.breaks[0]
+        taylor = [(self.to_bspline(k) @ theta)[0] / math.factorial(k) for k in range(degree + 1)]
+        powers = [
+            sum(math.comb(k, j) * (-lower) ** (k - j) * taylor[k] for k in range(j, degree + 1))
+            for j in range(degree + 1)
+        ]
+        jumps = self.to_bspline(degree + 1) @ theta / math.factorial(degree)
+        return jnp.concatenate([jnp.stack(powers), jumps])
