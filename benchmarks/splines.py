@@ -9,7 +9,7 @@ from benchmarks.data import wave
 from benchmarks.harness import Job, Python, R
 
 BAM = R('fitted(bam(y ~ s(x, bs = "cr", k = 34), discrete = TRUE))', "mgcv")
-SMOOTH_SPLINE = R("fitted(smooth.spline(x, y))")
+SMOOTH_SPLINE = R("predict(smooth.spline(x, y), x)$y")
 LAMS = np.logspace(-8, 4, 10**6)
 
 

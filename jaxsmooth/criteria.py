@@ -73,7 +73,7 @@ def reml(problem: Problem, value: Array) -> Array:
     totals, design = problem.totals(value), problem.design
     if totals.penalized_rss is None or totals.log_det is None:
         raise ValueError(
-            f'REML needs a penalty, and {type(problem.smoother).__name__} has none. Use "aicc", "cv" or "gcv".'
+            f'REML needs a penalty; {type(problem.smoother).__name__} has none. Use "aicc", "cv" or "gcv".'
         )
     nullity = problem.df_limits()[0]
     squares = _above_rounding(problem, totals.penalized_rss)

@@ -114,6 +114,10 @@ class Problem(ABC):
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
         return jax.jacrev(lambda y: self.with_y(y).curve(value)(x, deriv))(self.y)
 
+    @abstractmethod
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        """se²/σ² at k points: b(x)ᵀ(BᵀWB + λP)⁻¹b(x) with a penalty, and Σ lᵢ(x)²/wᵢ without."""
+
     def with_y(self, y: Array) -> Self:
         return dataclasses.replace(self, y=y, response=self.respond(y))
 

@@ -145,8 +145,8 @@ class SpectralProblem(Problem):
         inverse, total = self._extremes()
         return jnp.minimum(lam + EPS**2 / inverse, total / EPS**2)
 
-    def _differentiable(self, value: T, definition: Callable[..., T], lam: Array) -> T:
-        return value if self.matrices is None else with_derivatives(value, definition, self, lam)
+    def _differentiable(self, value: T, definition: Callable[..., T], *args: Array) -> T:
+        return value if self.matrices is None else with_derivatives(value, definition, self, *args)
 
     def _whitener(self, lam: Array) -> Array:
         """S with SSᵀ = (BᵀWB + λP)⁻¹."""
@@ -205,10 +205,21 @@ class SpectralProblem(Problem):
         return self._differentiable(leverage, SpectralProblem._defined_leverage, lam)
 
     def _defined_leverage(self, lam: Array) -> Array:
-        directions = self.directions @ self._whitener(lam)
-        return self.design.weights * self.basis.squares(
-            self.design.x, directions, jnp.ones(len(directions)), 0
+        return self.design.weights * self._whitened_squares(lam, self.design.x, 0)
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        lam = self._finite(value)
+
+        def defined(self: SpectralProblem, lam: Array, x: Array) -> Array:
+            return self._whitened_squares(lam, x, deriv)
+
+        return self._differentiable(
+            self.basis.squares(x, self.directions, self._variances(lam), deriv), defined, lam, x
         )
+
+    def _whitened_squares(self, lam: Array, x: Array, deriv: int) -> Array:
+        directions = self.directions @ self._whitener(lam)
+        return self.basis.squares(x, directions, jnp.ones(len(directions)), deriv)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         lam = self._finite(value)
