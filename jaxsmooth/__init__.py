@@ -9,7 +9,9 @@ from jaxsmooth.fitting import fit, prepare
 from jaxsmooth.result import Fit
 from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
 from jaxsmooth.search import Descent, Grid
+from jaxsmooth.smoothers.local import LocalAverage, LocalPolynomial, NadarayaWatson
 from jaxsmooth.smoothers.penalized import Penalized
+from jaxsmooth.smoothers.projection import Polynomial, Regressogram
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.status import Status
 
@@ -17,8 +19,13 @@ __all__ = [
     "Descent",
     "Fit",
     "Grid",
+    "LocalAverage",
+    "LocalPolynomial",
+    "NadarayaWatson",
     "PSpline",
     "Penalized",
+    "Polynomial",
+    "Regressogram",
     "Status",
     "aicc",
     "basis",

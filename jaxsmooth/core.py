@@ -68,6 +68,7 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
     def one(problem: Problem, search: Search) -> Choice:
         choice = search.choose(problem, criterion)
         status = jnp.maximum(choice.status, flag(~problem.smoother.admits(choice.value), Status.BAD_VALUE))
+        status = jnp.maximum(status, problem.objection(choice.value))
         if not isinstance(search, Given | TargetDf):
             status = jnp.maximum(status, problem.frozen().advice(jax.lax.stop_gradient(choice.value)))
         status = jnp.where(

@@ -33,22 +33,20 @@ def rss(problem: Problem, value: Array) -> Array:
 
 def sigma2(problem: Problem, value: Array) -> Array:
     """RSS / (n − df), and NaN at df = n."""
-    totals, n = problem.totals(value), problem.design.n
+    totals, n = problem.totals(value), problem.n
     exists = n - totals.df > 1e3 * EPS * n
     return jnp.where(exists, totals.rss / jnp.where(exists, n - totals.df, 1), jnp.nan)
 
 
 def cv(problem: Problem, value: Array) -> Array:
     """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))², and +∞ if a left-out fit does not exist."""
-    weights = problem.design.weights
-    residuals = jnp.where(weights > 0, problem.left_out_residuals(value), 0)
-    return _above_rounding(problem, jnp.sum(weights * residuals**2))
+    return _above_rounding(problem, problem.left_out_squares(value))
 
 
 def gcv(problem: Problem, value: Array) -> Array:
     """RSS / (1 − df/n)², and +∞ at df = n."""
     totals = problem.totals(value)
-    slack = 1 - totals.df / problem.design.n
+    slack = 1 - totals.df / problem.n
     return _inf_unless(
         slack > 1e3 * EPS, lambda slack: _above_rounding(problem, totals.rss) / slack**2, slack
     )
@@ -57,12 +55,12 @@ def gcv(problem: Problem, value: Array) -> Array:
 def gcv_taylor(problem: Problem, value: Array) -> Array:
     """RSS (1 + 2 df/n), the form that GCV takes at large n."""
     totals = problem.totals(value)
-    return totals.rss * (1 + 2 * totals.df / problem.design.n)
+    return totals.rss * (1 + 2 * totals.df / problem.n)
 
 
 def aicc(problem: Problem, value: Array) -> Array:
     """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2), and +∞ for df ≥ n − 2."""
-    totals, n = problem.totals(value), problem.design.n
+    totals, n = problem.totals(value), problem.n
     slack = n - totals.df - 2
     complexity = _inf_unless(slack > 1e3 * EPS * n, lambda slack: 2 * (totals.df + 1) / slack, slack)
     return jnp.log(_above_rounding(problem, totals.rss) / n) + 1 + complexity

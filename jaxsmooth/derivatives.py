@@ -5,6 +5,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.custom_derivatives import SymbolicZero
 
 T = TypeVar("T")
 
@@ -29,3 +33,39 @@ def _borrow_jvp(definition: Callable[..., Any], primals: tuple, tangents: tuple)
     value, args = primals
     defined, tangent = jax.jvp(definition, args, tangents[1])
     return jax.tree.map(lambda v, d: v + (d - jax.lax.stop_gradient(d)), value, defined), tangent
+
+
+def with_fast_value(
+    fast: Callable[[Array, Any], T], definition: Callable[[Array, Any], T]
+) -> Callable[[Array, Any], T]:
+    """One function of a scalar and some data, from an algorithm with data-dependent loops and its definition.
+
+    Derivatives in the scalar alone, of any order and in either mode, run `fast` in forward mode. Those
+    in the data take the definition. `vmap` runs `fast` on one item at a time: side by side, every
+    loop would last as long as the longest, and every `cond` would run both branches.
+    """
+
+    def with_slope(function: Callable[[Array, Any], T]) -> Callable[[Array, Any], tuple[T, T]]:
+        return lambda scalar, data: jax.jvp(lambda s: function(s, data), (scalar,), (jnp.ones_like(scalar),))
+
+    @jax.custom_jvp
+    def call(scalar: Array, data: Any) -> T:
+        return sequential_vmap(fast)(scalar, data)
+
+    @partial(call.defjvp, symbolic_zeros=True)
+    def call_jvp(primals: tuple, tangents: tuple) -> tuple:
+        leaves, structure = jax.tree.flatten(primals)
+        changes = jax.tree.leaves(tangents)
+        moving = {i: change for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)}
+        if list(moving) == [0]:
+            value, slope = with_fast_value(with_slope(fast), with_slope(definition))(*primals)
+            return value, jax.tree.map(lambda leaf: leaf * moving[0], slope)
+
+        def defined(moved: dict[int, Array]) -> T:
+            return definition(
+                *jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+            )
+
+        return jax.jvp(defined, ({i: leaves[i] for i in moving},), (moving,))
+
+    return call

@@ -14,7 +14,7 @@ from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.data import Layout, arrange
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.search import Descent, Given, Grid, Scan, Search, TargetDf
+from jaxsmooth.search import Descent, Given, Grid, NearestDf, Scan, ScanSteps, Search, TargetDf
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.trees import map_fields
@@ -49,12 +49,15 @@ def fit(
             instead, with the cause in `fit.status`.
     """
     smoother = arrays.read_smoother(smoother)
+    smoother = arrays.make_room(smoother, search.values if isinstance(search, Grid) else smoother.value)
     plan = _read_search(smoother, criterion, search, df)
     name, chosen = _read_criterion(criterion, smoother)
     problem, layout, plan = _prepare(x, y, smoother, weights, plan)
     choice = core.choose(problem, plan, chosen)
     _report(choice.status, problem)
-    method = {Given: "given", TargetDf: "set by df"}.get(type(plan), f"chosen by {name}")
+    method = {Given: "given", TargetDf: "set by df", NearestDf: "set by df"}.get(
+        type(plan), f"chosen by {name}"
+    )
     return Fit(problem=problem, choice=choice, layout=layout, method=method)
 
 
@@ -111,9 +114,14 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
     if df is not None:
         if len(given) > 1:
             raise ValueError(f"`df` fixes `{smoother.tuned}`, so {given[0]} would be ignored. Leave one out.")
-        return TargetDf(df=arrays.as_floats(df, "df").copy())
+        return (NearestDf if smoother.stepwise else TargetDf)(df=arrays.as_floats(df, "df").copy())
     if search is None:
-        return Scan()
+        return ScanSteps() if smoother.stepwise else Scan()
+    if isinstance(search, Descent) and smoother.stepwise:
+        raise ValueError(
+            f"The score of {smoother!r} is a step function of `{smoother.tuned}`, so Descent has no slope to "
+            "follow. Leave `search` out, or use Grid."
+        )
     if not isinstance(search, Search):
         raise TypeError(f"`search` must be jaxsmooth.Grid(values) or jaxsmooth.Descent(…), not {search!r}.")
 

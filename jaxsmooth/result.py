@@ -81,7 +81,7 @@ class Fit:
     @property
     def n(self) -> Array:
         """The number of observations with positive weight."""
-        return self._spread(self.problem.design.n)
+        return self._spread(self.problem.n)
 
     @_lazy
     def df(self) -> Array:

@@ -4,6 +4,7 @@ Everything here is written for one curve, as pure JAX; the layers above map it o
 """
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -100,6 +101,11 @@ class Problem(ABC):
         rough, smooth = self.log_span()
         return (rough + smooth) / 2
 
+    def candidates(self, df: Array) -> Array:
+        """For a `stepwise` smoother, `scan_size` values from the smoothest fit to past this df."""
+        rough, smooth = self.log_span()
+        return jnp.exp(jnp.linspace(smooth, jnp.clip(self.log_guess(df) - 1, rough, smooth), self.scan_size))
+
     def fitted(self, value: Array) -> Array:
         """The curve at every row's x, whatever its weight."""
         return self.curve(value)(self.design.x, 0)
@@ -109,6 +115,11 @@ class Problem(ABC):
         slack = 1 - self.leverage(value)
         exists = slack > 1e3 * EPS
         return jnp.where(exists, (self.y - self.fitted(value)) / jnp.where(exists, slack, 1), jnp.inf)
+
+    def left_out_squares(self, value: Array) -> Array:
+        """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))²."""
+        weights = self.design.weights
+        return jnp.sum(weights * jnp.where(weights > 0, self.left_out_residuals(value), 0) ** 2)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
@@ -128,6 +139,20 @@ class Problem(ABC):
     def advice(self, value: Array) -> Array:
         """A status that warns about a tuned value."""
         return flag(False, Status.OK)
+
+    def objection(self, value: Array) -> Array:
+        """A failure status for a value that the smoother admits, but these data do not."""
+        return flag(False, Status.OK)
+
+    @property
+    def n(self) -> Array:
+        """The number of rows that the fit uses."""
+        return self.design.n
+
+    @property
+    def first_scan_df(self) -> float:
+        """Where rough fits are costly, a scan goes past this df only while its best value lies there."""
+        return math.inf
 
     @property
     def scan_size(self) -> int:
@@ -151,6 +176,7 @@ class Smoother(ABC):
     tuned: ClassVar[str]  # the field that a search fills in
     penalized: ClassVar[bool] = False  # whether its problems give the likelihood terms
     sorts: ClassVar[bool] = False  # whether it needs x in ascending order
+    whole: ClassVar[bool] = False  # whether its values are whole numbers
     x_ndim: ClassVar[int] = 1
     valid_values: ClassVar[str] = "It must be 0 or more."
 
@@ -158,12 +184,21 @@ class Smoother(ABC):
         """Where `value` is valid, for NumPy and JAX arrays alike."""
         return value >= 0
 
+    def with_room_for(self, values: np.ndarray) -> Self:
+        """The smoother with any static size raised to hold these values, which the user gave."""
+        return self
+
     def check_columns(self, count: int) -> None:
         """Raise unless the smoother takes a matrix x with this many columns."""
         raise NotImplementedError
 
     @abstractmethod
     def prepare(self, design: Design) -> Problem: ...
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether its scores are step functions of the value."""
+        return self.whole
 
     @property
     def max_deriv(self) -> int:

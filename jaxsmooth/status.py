@@ -56,7 +56,7 @@ _MESSAGES = {
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",
     Status.UNDETERMINED: (
         "The data do not determine the unpenalised part of the fit: `x` has too few distinct values, "
-        "or collinear columns. Add data, drop a column, or lower the penalty's `order`."
+        "or collinear columns. Add data, drop a column, or lower `degree` or the penalty's `order`."
     ),
     Status.BAD_KNOTS: (
         "`knots` must be finite, ascending and inside `bounds`, which default to the range of x. "

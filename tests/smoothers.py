@@ -44,6 +44,19 @@ def cosines(x):
 CASES = {
     "PSpline": Case(js.PSpline(), 1e-3, dense_pspline),
     "Penalized": Case(js.Penalized(np.diag(np.arange(14.0) ** 4)), 1e-2, dense_penalized, cosines),
+    "NadarayaWatson": Case(
+        js.NadarayaWatson(), 0.05, lambda x, s, w: js.dense.nadaraya_watson(x, s.bandwidth, weights=w)
+    ),
+    "LocalPolynomial": Case(
+        js.LocalPolynomial(), 0.07, lambda x, s, w: js.dense.local_polynomial(x, s.bandwidth, weights=w)
+    ),
+    "LocalAverage": Case(
+        js.LocalAverage(), 0.1, lambda x, s, w: js.dense.local_average(x, s.bandwidth, w), smooth=False
+    ),
+    "Regressogram": Case(
+        js.Regressogram(), 6, lambda x, s, w: js.dense.regressogram(x, s.bins, s.bounds, w), smooth=False
+    ),
+    "Polynomial": Case(js.Polynomial(), 5, lambda x, s, w: js.dense.polynomial(x, s.degree, w)),
 }
 
 

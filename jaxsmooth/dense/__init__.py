@@ -3,7 +3,20 @@
 They take O(n²) memory. Use them to learn, to draw L and to check; `jaxsmooth.fit` never forms L.
 """
 
+from jaxsmooth.dense.local import local_average, local_polynomial, nadaraya_watson
+from jaxsmooth.dense.projection import polynomial, regressogram
 from jaxsmooth.dense.scores import cv, df, gcv, rss
 from jaxsmooth.dense.splines import penalized
 
-__all__ = ["cv", "df", "gcv", "penalized", "rss"]
+__all__ = [
+    "cv",
+    "df",
+    "gcv",
+    "local_average",
+    "local_polynomial",
+    "nadaraya_watson",
+    "penalized",
+    "polynomial",
+    "regressogram",
+    "rss",
+]

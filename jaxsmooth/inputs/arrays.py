@@ -86,6 +86,13 @@ def read_value(values: Any, smoother: Smoother, name: str | None = None) -> Any:
     return value
 
 
+def make_room(smoother: Smoother, values: Any) -> Smoother:
+    """The smoother, sized for these values of its tuned parameter if they can be inspected."""
+    if values is None or is_traced(values):
+        return smoother
+    return smoother.with_room_for(as_floats(values, smoother.tuned))
+
+
 def read_smoother(smoother: Any) -> Smoother:
     """The smoother with a copy of each of its arrays."""
     if not isinstance(smoother, Smoother):

@@ -4,6 +4,18 @@ from jaxsmooth.search.base import Choice, Path, Search
 from jaxsmooth.search.descent import Descent
 from jaxsmooth.search.grid import Grid
 from jaxsmooth.search.scan import Scan
+from jaxsmooth.search.steps import NearestDf, ScanSteps
 from jaxsmooth.search.target import Given, TargetDf
 
-__all__ = ["Choice", "Descent", "Given", "Grid", "Path", "Scan", "Search", "TargetDf"]
+__all__ = [
+    "Choice",
+    "Descent",
+    "Given",
+    "Grid",
+    "NearestDf",
+    "Path",
+    "Scan",
+    "ScanSteps",
+    "Search",
+    "TargetDf",
+]

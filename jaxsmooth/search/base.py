@@ -1,5 +1,6 @@
 """What every search shares: its result, its range, and the derivative of the value that it finds."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import DF_MARGIN, Problem
@@ -65,16 +67,37 @@ def score_status(scores: Array) -> Array:
     )
 
 
-def log_range(problem: Problem) -> tuple[Array, Array]:
-    """The log values, rough then smooth, between which to search.
+def most_df(problem: Problem) -> Array:
+    """A search stops at df = 0.9 × the distinct rows: one repeated row sends GCV to 0 at interpolation."""
+    return 0.9 * problem.distinct_rows
 
-    It stops at df = 0.9 × the distinct rows: one repeated row sends GCV to 0 at interpolation.
-    """
+
+def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path:
+    """scan(df, whether that is the end of the range), to a larger df while the best lies at the rough end."""
+    end = jnp.minimum(most_df(problem), problem.df_limits()[1])
+    if problem.first_scan_df == math.inf:
+        return scan(end, jnp.array(True))
+
+    def widen(state: tuple) -> tuple:
+        df = state[1]
+        is_last = ~(1.5 * df < end)
+        path = scan(jnp.where(is_last, end, df), is_last)
+        best = jnp.argmax(ties_for_best(path.scores))
+        return ~is_last & (best >= len(path.scores) - 2), 8 * df, path
+
+    blank = Path(jnp.zeros(problem.scan_size), jnp.zeros(problem.scan_size))
+    return jax.lax.while_loop(
+        lambda state: state[0], widen, (jnp.array(True), float(problem.first_scan_df), blank)
+    )[2]
+
+
+def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]:
+    """The log values, rough then smooth, between which to search. Unless `needed`, the first is a guess."""
     rough, smooth = problem.log_span()
     least, most = problem.df_limits()
-    target = 0.9 * problem.distinct_rows
+    target = most_df(problem)
     inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
-    found = solve_df(problem, target, rough, smooth, inside)
+    found = solve_df(problem, target, rough, smooth, inside & needed)
     return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
 
 

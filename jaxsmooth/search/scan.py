@@ -24,6 +24,7 @@ from jaxsmooth.search.base import (
     follow_minimum,
     log_range,
     ranked,
+    scan_outward,
     score_all,
     score_status,
     ties_for_best,
@@ -49,9 +50,15 @@ class Scan(Search):
         def score(t: Array) -> Array:
             return jax.lax.stop_gradient(score_all(frozen, criterion, jnp.exp(t)))
 
-        rough, smooth = log_range(frozen)
-        grid = jnp.linspace(smooth, rough, frozen.scan_size)
-        scores = score(grid)
+        def scan(df: Array, is_last: Array) -> Path:
+            rough, smooth = log_range(frozen, is_last)
+            if frozen.first_scan_df < math.inf:
+                rough = jnp.where(is_last, rough, frozen.log_guess(df))
+            grid = jnp.linspace(smooth, rough, frozen.scan_size)
+            return Path(grid, score(grid))
+
+        grid, scores = scan_outward(frozen, scan)
+        smooth, rough = grid[0], grid[-1]
         t, converged = _refine_dips(score, grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE
         return Choice(

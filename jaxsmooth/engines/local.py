@@ -1,0 +1,263 @@
+"""The problem of a local polynomial: by its definition for small data, and from a tree for large."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.derivatives import with_fast_value
+from jaxsmooth.engines import local_exact, local_sums, local_sweep, proxies
+from jaxsmooth.engines.local_exact import AtRows
+from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
+from jaxsmooth.kernels import Kernel
+from jaxsmooth.seam import DF_MARGIN, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, static
+
+MAX_EXACT_ROWS = 256
+_POINTS_AT_A_TIME = 256
+
+
+class Response(NamedTuple):
+    offset: Array  # taken out of y
+    tree: Any  # None for small data
+
+
+@pytree
+class LocalProblem(Problem):
+    kernel: Kernel = static()
+    degree: int = static()
+    level: Array  # (n,): each row's index in `design.levels`
+    tied: Array  # (n,): whether another row of positive weight has its x
+    common_weight: Array  # the weight of every row that has any, or 0 if they differ
+
+    @property
+    def is_small(self) -> bool:
+        return self.level.shape[-1] <= MAX_EXACT_ROWS
+
+    def respond(self, y: Array) -> Response:
+        offset = offset_of(y, self.design.weights)
+        return Response(offset, None if self.is_small else self._tree(y - offset, variance=False))
+
+    def totals(self, value: Array) -> Totals:
+        return Totals(*self._either(_fast_totals, _exact_totals, value))
+
+    def leverage(self, value: Array) -> Array:
+        leverage = self._either(_fast_at_rows, _exact_at_rows, value).leverage
+        return jnp.where(self.design.weights > 0, leverage, 0)
+
+    def left_out_residuals(self, value: Array) -> Array:
+        return self._either(_fast_at_rows, _exact_at_rows, value).left_out
+
+    def left_out_squares(self, value: Array) -> Array:
+        return self._either(_fast_cv, lambda problem, h: _squares(problem, _exact_at_rows(problem, h)), value)
+
+    def fitted(self, value: Array) -> Array:
+        def exact(problem: LocalProblem, h: Array) -> Array:
+            return _exact_points(problem, h, problem.design.x, 0, variance=False)
+
+        return self._either(_fast_fitted, exact, value) + self.response.offset
+
+    def curve(self, value: Array) -> "LocalCurve":
+        return LocalCurve(problem=self, bandwidth=value)
+
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
+        return local_exact.at_points(
+            self.design, self.kernel, self.degree, value, x, deriv, lambda rows: rows
+        )
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        return self.at_points(value, x, deriv, variance=True)
+
+    def at_points(self, value: Array, x: Array, deriv: int, variance: bool) -> Array:
+        """The centred fit at x, or its variance."""
+
+        def fast(problem: LocalProblem, h: Array, x: Array) -> Array:
+            tree = (
+                problem._tree(jnp.zeros_like(problem.design.x), True) if variance else problem.response.tree
+            )
+            return _fast_points(problem, tree, h, x, jnp.asarray(len(x)), deriv, variance)
+
+        return self._either(fast, lambda *args: _exact_points(*args, deriv, variance), value, x)  # type: ignore[call-arg]
+
+    def df_limits(self) -> tuple[Array, Array]:
+        most = self.design.level_count.astype(float)
+        return jnp.minimum(self.degree + 1, most), most
+
+    def log_span(self) -> tuple[Array, Array]:
+        design, kernel = self.design, self.kernel
+        extent = design.levels[design.level_count - 1] - design.levels[0]
+        rough = smallest_gap(design) * (0.99 if kernel.compact else 1 / 7)
+        # The excess df is about the kernel's fall across the data.
+        fall = (kernel.exponent if kernel.compact else 0.5) * (self.degree + 1) / 2
+        return jnp.log(rough), jnp.log(extent * max(1.01, (fall / DF_MARGIN) ** (1 / kernel.power)))
+
+    def log_guess(self, df: Array) -> Array:
+        return jnp.log(width_for_df(self.design, df)) + math.log(self.kernel.peak(self.degree))
+
+    @property
+    def scan_size(self) -> int:
+        """The criteria of large samples have fewer dips, and a Gaussian's have no kinks."""
+        rows = self.level.shape[-1]
+        if not self.kernel.continuous:
+            return 256 if rows <= 4096 else 64
+        if self.kernel.compact:
+            return 128 if rows <= 1024 else 48
+        return 64 if self.is_small else 24
+
+    @property
+    def first_scan_df(self) -> float:
+        return math.inf if self.is_small else 500
+
+    @property
+    def block_size(self) -> int:
+        return (
+            max(1, 2**18 // (local_exact.TILE * self.level.shape[-1]))
+            if self.is_small
+            else super().block_size
+        )
+
+    def _tree(self, y: Array, variance: bool) -> proxies.Tree:
+        design, y = jax.lax.stop_gradient((self.design, y))
+        points = local_sums.points_needed(self.kernel, self.degree, variance)
+        return proxies.build(
+            design.levels, design.level_count, self.level, design.weights, y, points, self.degree
+        )
+
+    def _either(
+        self, fast: Callable[..., Any], exact: Callable[..., Any], value: Array, *arrays: Array
+    ) -> Any:
+        """The function of (problem, bandwidth, *arrays) that suits the size of the data."""
+        if self.is_small:
+            return exact(self, value, *arrays)
+        # A fit that has failed is NaN in the end. On the way it must not take quadratic time.
+        value = jnp.where(value > 0, value, jnp.inf)
+        return with_fast_value(
+            lambda h, data: fast(data[0], h, *data[1:]), lambda h, data: exact(data[0], h, *data[1:])
+        )(value, (self, *arrays))
+
+
+@pytree
+class LocalCurve(Curve):
+    problem: LocalProblem
+    bandwidth: Array
+
+    def __call__(self, x: Array, deriv: int) -> Array:
+        centred = self.problem.at_points(self.bandwidth, x, deriv, variance=False)
+        return centred if deriv else centred + self.problem.response.offset
+
+
+def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> LocalProblem:
+    weights, live = jax.lax.stop_gradient(design.weights), design.weights > 0
+    reached = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(design.x), -jnp.inf))
+    new = reached > jnp.append(-jnp.inf, reached[:-1])
+    level = jnp.maximum(jnp.cumsum(new, dtype="int32") - 1, 0)
+    rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
+    return LocalProblem(
+        smoother=smoother,
+        design=design,
+        status=flag(design.level_count < 2, Status.TOO_FEW_X),
+        kernel=kernel,
+        degree=degree,
+        level=level,
+        tied=live & (rows[level] > 1),
+        common_weight=jnp.where(jnp.all(~live | (weights == weights.max())), weights.max(), 0),
+    )
+
+
+def _centred(problem: LocalProblem) -> Array:
+    return problem.y - problem.response.offset
+
+
+def _squares(problem: LocalProblem, fit: AtRows) -> Array:
+    weights = problem.design.weights
+    return weights @ jnp.where(weights > 0, fit.left_out, 0) ** 2
+
+
+def _exact_at_rows(problem: LocalProblem, h: Array) -> AtRows:
+    return local_exact.at_rows(
+        problem.design, problem.kernel, problem.degree, h, _centred(problem), problem.tied
+    )
+
+
+def _exact_totals(problem: LocalProblem, h: Array) -> Array:
+    fit, weights = _exact_at_rows(problem, h), problem.design.weights
+    residuals = jnp.where(weights > 0, _centred(problem) - fit.fitted, 0)
+    return jnp.stack([weights @ residuals**2, jnp.sum(jnp.where(weights > 0, fit.leverage, 0))])
+
+
+def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, variance: bool) -> Array:
+    def use(rows: Array) -> Array:
+        weights = problem.design.weights
+        return rows**2 @ (1 / jnp.where(weights > 0, weights, 1)) if variance else rows @ _centred(problem)
+
+    return local_exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
+
+
+def _fast_totals(problem: LocalProblem, h: Array) -> Array:
+    return local_sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
+
+
+def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
+    tree, level = problem.response.tree, problem.level
+    residual, slack = (a[level] for a in local_sweep.by_level(tree, problem.kernel, problem.degree, h))
+    w, wy = (column[tree.leaves :].ravel()[level] for column in tree.sums[:2])
+    share, level_mean = proxies.mean(w, problem.design.weights), proxies.mean(w, wy)
+    leverage = share * (1 - slack)
+    # The other rows at the same x keep their part of the level's leverage.
+    slack += jnp.where(problem.tied, (1 - share) * (1 - slack), 0)
+    own_residual = residual + jnp.where(problem.tied, _centred(problem) - level_mean, 0)
+    left_out = jnp.where(slack > 0, proxies.mean(slack, own_residual), jnp.inf)
+    return AtRows(level_mean - residual, leverage, left_out)
+
+
+def _fast_cv(problem: LocalProblem, h: Array) -> Array:
+    if problem.kernel.compact:
+        return _squares(problem, _fast_at_rows(problem, h))
+    return jax.lax.cond(
+        problem.common_weight > 0,
+        lambda: local_sweep.cv(
+            problem.response.tree, problem.kernel, problem.degree, h, problem.common_weight
+        ),
+        lambda: _squares(problem, _fast_at_rows(problem, h)),
+    )
+
+
+def _fast_fitted(problem: LocalProblem, h: Array) -> Array:
+    x, fitted = problem.design.x, _fast_at_rows(problem, h).fitted
+    apart = x != problem.design.levels[problem.level]  # rows of weight 0, at an x of their own
+
+    def with_predictions() -> Array:
+        slot = jnp.cumsum(apart) - 1
+        points = x.at[jnp.where(apart, slot, len(x))].set(x, mode="drop")
+        predictions = _fast_points(problem, problem.response.tree, h, points, slot[-1] + 1, 0, False)
+        return jnp.where(apart, predictions[slot], fitted)
+
+    return jax.lax.cond(jnp.any(apart), with_predictions, lambda: fitted)
+
+
+def _fast_points(
+    problem: LocalProblem, tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: int, variance: bool
+) -> Array:
+    """The fit, or its variance, at the first `count` points."""
+    block = max(1, min(_POINTS_AT_A_TIME, len(x)))
+    blocks = jnp.pad(x, (0, -len(x) % block + block * (len(x) == 0))).reshape(-1, 1, block)
+
+    def one_block(step: Array, results: Array) -> Array:
+        active = step * block + jnp.arange(block) < count
+        fit = local_sums.fit(
+            tree,
+            problem.kernel,
+            problem.degree,
+            h,
+            blocks[step],
+            active=active,
+            deriv=deriv,
+            variance=variance,
+        )
+        return results.at[step].set(jnp.where(fit.size > deriv, fit.gain if variance else fit.value, jnp.nan))
+
+    return jax.lax.fori_loop(0, -(-count // block), one_block, jnp.zeros_like(blocks)).ravel()[: len(x)]

@@ -1,0 +1,82 @@
+"""Local polynomial fits straight from their definition, a few targets at a time.
+
+It takes O(n) memory and O(n) time for each target. It serves small data, and the derivatives of
+larger fits in x, y and the weights.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth import kernels
+from jaxsmooth.dense.local import local_rows
+from jaxsmooth.kernels import Kernel
+from jaxsmooth.seam import Design
+
+TILE = 32
+
+
+class AtRows(NamedTuple):
+    """A fit at each row of its own data. Rows of weight 0 hold anything finite."""
+
+    fitted: Array
+    leverage: Array
+    left_out: Array  # the residual of the fit without the row, or +inf
+
+
+def at_points(
+    design: Design,
+    kernel: Kernel,
+    degree: int,
+    bandwidth: Array,
+    x: Array,
+    deriv: int,
+    use: Callable[[Array], Array],
+) -> Array:
+    """use(rows l(x)) for each tile of points, and NaN where the window has too few data."""
+
+    def one_tile(x: Array) -> Array:
+        window = kernels.window(kernel, degree, bandwidth, design.levels, design.level_count, x[:, None])
+        result = use(local_rows(window, design.x, design.weights[None], deriv)[0])
+        return jnp.where(window.size.reshape(-1, *[1] * (result.ndim - 1)) > deriv, result, jnp.nan)
+
+    return _in_tiles(one_tile, x)
+
+
+def at_rows(design: Design, kernel: Kernel, degree: int, bandwidth: Array, y: Array, tied: Array) -> AtRows:
+    """Fit without each row, then put it back: at an isolated x, 1 − Lᵢᵢ would round to 0."""
+    weights, everyone = design.weights, jnp.arange(len(y))
+
+    def one_tile(rows: Array) -> AtRows:
+        alone = (weights[rows] > 0) & ~tied[rows]
+        x = design.x[rows, None]
+        window = kernels.window(
+            kernel, degree, bandwidth, design.levels, design.level_count, x, skip=alone[:, None]
+        )
+        others = jnp.where(rows[:, None] == everyone[None], 0, weights[None])
+        matrix, gain = local_rows(window, design.x, others, 0)
+        left_out = y[rows] - matrix @ y
+        odds = weights[rows] * (gain * window.weight_at_target())[:, 0]
+        exists = ~alone | (window.size[:, 0] > degree)
+        slack = jnp.where(exists, 1 / (1 + odds), 0)
+        leverage = jnp.where(exists, odds * slack, 1)
+        return AtRows(y[rows] - slack * left_out, leverage, jnp.where(exists, left_out, jnp.inf))
+
+    def unless_padding(rows: Array) -> AtRows:
+        blank = AtRows(*[jnp.zeros(len(rows))] * 3)
+        return jax.lax.cond(jnp.any(weights[rows] > 0), one_tile, lambda _: blank, rows)
+
+    return _in_tiles(unless_padding, everyone)
+
+
+def _in_tiles(function: Callable[[Array], Any], items: Array) -> Any:
+    count = len(items)
+    if count <= TILE:
+        return function(items)
+    tiles = jnp.pad(items, (0, -count % TILE), mode="edge").reshape(-1, TILE)
+    # Without the checkpoint a gradient would keep all n² weights.
+    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), tiles)
+    return jax.tree.map(lambda leaf: leaf.reshape(tiles.size, *leaf.shape[2:])[:count], results)

@@ -1,0 +1,213 @@
+"""Local polynomial fits from a tree of proxies, in O(log n) time for each target.
+
+Targets go in tiles that share their nodes. Arrays of targets have shape (T, G): G tiles side by side.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth import kernels
+from jaxsmooth.engines.proxies import Tree, eliminate, mean, span
+from jaxsmooth.kernels import Kernel, Window
+
+MAX_WIDTH = 2.0  # of a node, in Gaussian bandwidths: its proxies are then good to about 1e-11
+_MIN_PIVOT = 1e-4
+_MAX_PASSES = 4
+_LOG_ACCURACY = 19.0
+
+
+class LocalFit(NamedTuple):
+    value: Array
+    gain: Array  # the leverage of a unit weight at the target; or Σ lᵢ²/wᵢ where the variance is asked for
+    size: Array  # the number of coefficients that the window supports
+
+
+class _Pass(NamedTuple):
+    """One walk over the tree, and what it shows the next one should do."""
+
+    mix: Array  # (p + 1, p + 1, T, G): combines the window's basis into a more nearly orthogonal one
+    depth: Array  # the Gaussian is followed down to exp(−depth)
+    repeat: Array
+    number: Array
+    value: Array
+    gain: Array
+
+
+class _Route(NamedTuple):
+    """The leaves that each tile needs, and the largest node that can serve from a given leaf on."""
+
+    first: Array
+    last: Array
+    node: Callable[[Array], Array]
+
+
+def points_needed(kernel: Kernel, degree: int, variance: bool) -> int:
+    """The proxies in a node: enough for the kernel, or its square, times a polynomial's square."""
+    if kernel.compact:
+        return max(8, (1 + variance) * kernel.power * kernel.exponent + 2 * degree + 1)
+    return max(16, 14 + 2 * degree) + 4 * variance
+
+
+def fit(
+    tree: Tree,
+    kernel: Kernel,
+    degree: int,
+    bandwidth: Array,
+    base: Array,
+    offset: ArrayLike = 0.0,
+    *,
+    active: Array,
+    skip: ArrayLike = False,
+    index: Array | None = None,
+    deriv: int = 0,
+    variance: bool = False,
+) -> LocalFit:
+    """The fits at base + offset in the `active` tiles, without the target's own level where `skip`."""
+    index = jnp.searchsorted(tree.levels, base + offset) if index is None else index
+    window = kernels.window(kernel, degree, bandwidth, tree.levels, tree.count, base, offset, skip, index)
+    used = jnp.arange(degree + 1)[:, None, None] < window.size[None]
+    at_target = jnp.stack(window.basis_at_target(deriv))
+    usual_depth = _LOG_ACCURACY + jnp.log(jnp.minimum(tree.count, 1000.0)) + 4 * degree
+
+    def one_pass(last: _Pass) -> _Pass:
+        if kernel.compact:
+            route = _compact_route(tree, window, index)
+        else:
+            route = _gaussian_route(tree, jax.lax.stop_gradient(window), last.depth, usual_depth, skip)
+        gram, right, squared = _walk(tree, window, last.mix, route, active, skip, variance)
+        lower, pivots = eliminate(gram)
+        mix = jnp.sum(lower[:, :, None] * last.mix[None], 1)
+        orthogonal = jnp.sum(mix * at_target[None], 1)
+        scaled = jnp.where(used, mean(pivots, orthogonal), 0)
+        row = jnp.sum(lower * scaled[:, None], 0)  # l(t), as a combination of the columns just summed
+        if variance:
+            gain = jnp.sum(row[:, None] * squared * row[None], (0, 1))
+        else:
+            gain = jnp.sum(scaled * orthogonal, 0) * window.weight_at_target()
+
+        diagonal = jnp.stack([gram[k, k] for k in range(degree + 1)])
+        repeat = jnp.any(used & (pivots < _MIN_PIVOT * diagonal), 0)
+        depth = last.depth
+        if not kernel.compact:
+            depth = jnp.maximum(depth, _depth_needed(tree, window, jnp.where(used, pivots, jnp.inf)))
+            repeat |= depth > last.depth + 1
+        mix, depth = jax.lax.stop_gradient((mix, depth))
+        return _Pass(
+            mix, depth, jnp.any(repeat & active[None]), last.number + 1, jnp.sum(row * right, 0), gain
+        )
+
+    zero = jnp.zeros(base.shape)
+    identity = jnp.eye(degree + 1)[:, :, None, None] + zero[None, None]
+    first = _Pass(identity, zero + usual_depth, jnp.array(True), jnp.array(0), zero, zero)
+    final = jax.lax.while_loop(lambda last: last.repeat & (last.number < _MAX_PASSES), one_pass, first)
+    return LocalFit(final.value, final.gain, window.size)
+
+
+def _depth_needed(tree: Tree, window: Window, pivots: Array) -> Array:
+    """The depth beyond which all the weight there is could not move a pivot."""
+    orders = jnp.arange(len(pivots))[:, None, None]
+    scale = jnp.log(jnp.minimum(3 * window.bandwidth * window.scale, 1))
+    needed = jnp.log(tree.sums[0][1].sum()) + jnp.max(2 * orders * scale - jnp.log(pivots), 0)
+    return jnp.minimum(_LOG_ACCURACY + needed, 700)
+
+
+def _compact_route(tree: Tree, window: Window, index: Array) -> _Route:
+    """The kernel is one polynomial over a node that spans no target and no window's edge."""
+    target = window.base + window.offset
+    below, above = jnp.searchsorted(tree.levels, jnp.stack([target - window.edge, target + window.edge]))
+    # A target or an edge can fall on a level, so the break may lie on either side of it.
+    breaks = [*below, *index, *above]
+
+    def node(leaf: Array) -> Array:
+        start = leaf * tree.points
+        limit = reduce(jnp.minimum, [jnp.where(b >= start, b, len(tree.levels)) for b in breaks])
+        room = jnp.maximum(limit // tree.points - leaf, 1)
+        height = 31 - jax.lax.clz(jnp.minimum(room, (tree.leaves + leaf) & -(tree.leaves + leaf)))
+        return tree.usable[(tree.leaves + leaf) >> height]
+
+    return _Route(*_leaf_range(tree, below.min(0), above.max(0)), node)
+
+
+def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array, skip: ArrayLike) -> _Route:
+    """A node serves if it is narrow for every target that reaches it, and holds none that is left out."""
+    h = jnp.minimum(window.bandwidth, 1e150)
+    distance = jnp.abs(window.gap(window.nearest[-1]))
+    target = window.base + window.offset
+    reach = jnp.hypot(distance, h * jnp.sqrt(2 * depth))
+    reach += kernels.edge_tolerance(target, reach)
+    left, right = target - reach, target + reach
+    # The kernel is steeper where the points that matter are farther away.
+    steepness = jnp.hypot(distance / h, jnp.sqrt(2 * (depth - usual_depth))) / 2.5
+    width = MAX_WIDTH * h / jnp.maximum(steepness, 1)
+    own = jnp.where(skip, target, jnp.nan)[:1]
+
+    def node(leaf: Array) -> Array:
+        ancestors = (tree.leaves + leaf)[None] >> jnp.arange(1, tree.height + 1, dtype=leaf.dtype)[:, None]
+        low, high = tree.low[ancestors], tree.high[ancestors]
+        usable = (tree.usable[ancestors] == ancestors) & ~((low <= own) & (own <= high))
+        serves = [
+            (high < left[t, None]) | (low > right[t, None]) | (usable & (high - low <= width[t, None]))
+            for t in range(len(target))
+        ]
+        return reduce(
+            jnp.minimum, jnp.where(reduce(jnp.logical_and, serves), ancestors, (tree.leaves + leaf)[None])
+        )
+
+    return _Route(
+        *_leaf_range(tree, *jnp.searchsorted(tree.levels, jnp.stack([left.min(0), right.max(0)]))), node
+    )
+
+
+def _leaf_range(tree: Tree, first: Array, last: Array) -> tuple[Array, Array]:
+    return first // tree.points, jnp.minimum(last, tree.count - 1) // tree.points
+
+
+def _walk(
+    tree: Tree, window: Window, mix: Array, route: _Route, active: Array, skip: ArrayLike, variance: bool
+) -> tuple[Array, Array, Array]:
+    """Σ wKφφᵀ, Σ wKφy and, for a variance, Σ wK²φφᵀ, over the nodes of the route from left to right."""
+    size = len(mix)
+    pairs = [(i, j) for i in range(size) for j in range(i + 1)]
+    last = jnp.where(active, route.last, -1)
+    left_out = jnp.where(skip, 0, jnp.nan)
+    mixes = [list(mix[i, :i]) for i in range(size)]
+
+    def step_to(leaf: Array) -> tuple[Array, Array]:
+        return leaf, route.node(jnp.minimum(leaf, tree.leaves - 1))
+
+    def add_node(state: tuple) -> tuple:
+        leaf, node, sums = state
+        origin, x = tree.positions(node)
+        seen, x = window.seen_from(origin[None]), x.T[:, None]
+        w, wy = (jnp.where((leaf <= last)[:, None], column[node], 0).T[:, None] for column in tree.sums[:2])
+        kernel = jax.vmap(lambda x: jnp.where(seen.gap(x) == left_out, 0, seen.weight(x)))(x)
+
+        def add_point(sums: list[Array], point: tuple) -> tuple[list[Array], None]:
+            x, w, wy, k = point
+            newton = seen.basis(x)
+            basis = [sum(map(jnp.multiply, mixes[i], newton), newton[i]) for i in range(size)]
+            terms = [k * w * basis[i] * basis[j] for i, j in pairs]
+            terms += [k * wy * column for column in basis] + [k * term for term in terms if variance]
+            return [total + term for total, term in zip(sums, terms, strict=True)], None
+
+        # Unrolled, the sums vectorise three times better. High degrees would compile too slowly.
+        sums, _ = jax.lax.scan(add_point, sums, (x, w, wy, kernel), unroll=size <= 2)
+        return *step_to(jnp.add(*span(tree, node))), sums
+
+    zeros = [jnp.zeros(window.base.shape)] * (len(pairs) * (1 + variance) + size)
+    *_, sums = jax.lax.while_loop(
+        lambda state: jnp.any(state[0] <= last), add_node, (*step_to(route.first), zeros)
+    )
+
+    def symmetric(entries: list[Array]) -> Array:
+        index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
+        return jnp.stack([jnp.stack([entries[k] for k in row]) for row in index])
+
+    gram, right = symmetric(sums), jnp.stack(sums[len(pairs) : len(pairs) + size])
+    return gram, right, symmetric(sums[len(pairs) + size :]) if variance else gram

@@ -1,0 +1,84 @@
+"""Searches where the score is a step function: a degree, a number of bins, a boxcar's width.
+
+There is nothing to refine and no slope to follow, so the chosen value has zero derivative.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth import criteria
+from jaxsmooth.criteria import Criterion
+from jaxsmooth.seam import Problem
+from jaxsmooth.search.base import (
+    Choice,
+    Path,
+    Search,
+    most_df,
+    scan_outward,
+    score_all,
+    score_status,
+    ties_for_best,
+)
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, traced
+
+
+@pytree
+class ScanSteps(Search):
+    """The best of the problem's candidates."""
+
+    def width(self, problem: Problem) -> int:
+        return problem.scan_size
+
+    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+        frozen = problem.frozen()
+
+        def scan(df: Array, is_last: Array) -> Path:
+            values = frozen.candidates(df)
+            return Path(values, jax.lax.stop_gradient(score_all(frozen, criterion, values)))
+
+        def best(path: Path) -> Array:
+            return jnp.argmax(ties_for_best(path.scores))
+
+        def too_rough(path: Path) -> Array:
+            return (best(path) > 0) & (frozen.totals(path.values[best(path)]).df > most_df(frozen))
+
+        def cut(path: Path) -> Path:
+            kept = jnp.minimum(jnp.arange(len(path.values)), best(path) - 1)
+            return Path(path.values[kept], path.scores[kept])
+
+        path = jax.lax.while_loop(too_rough, cut, scan_outward(frozen, scan))
+        value = path.values[best(path)]
+        at_bound = (value == path.values[0]) | (value == path.values[-1])
+        return Choice(value, score_status(path.scores), at_bound, path)
+
+
+@pytree
+class NearestDf(Search):
+    """The value whose df is nearest: first among the candidates, then between the best one's neighbours."""
+
+    df: Any = traced(ndim=0)
+
+    def width(self, problem: Problem) -> int:
+        return problem.scan_size
+
+    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+        frozen, wanted = problem.frozen(), jax.lax.stop_gradient(self.df)
+        least, most = frozen.df_limits()
+
+        def zoom(_: Array, state: tuple) -> tuple:
+            values = state[1]
+            dfs = score_all(frozen, Criterion(criteria.df, reads_rows=False), values)
+            best = jnp.argmax(ties_for_best(jnp.abs(dfs - wanted)))
+            ends = values[jnp.maximum(best - 1, 0)], values[jnp.minimum(best + 1, len(values) - 1)]
+            closer = jnp.linspace(*ends, len(values)).at[len(values) // 2].set(values[best])
+            return values[best], jnp.round(closer) if problem.smoother.whole else closer
+
+        value, _ = jax.lax.fori_loop(
+            0, 2, zoom, (jnp.zeros(()), frozen.candidates(jnp.clip(wanted, least, most)))
+        )
+        status = flag(~((least <= wanted) & (wanted <= most)), Status.DF_UNREACHABLE)
+        return Choice(value, status, jnp.array(False), Path(jnp.zeros(0), jnp.zeros(0)))

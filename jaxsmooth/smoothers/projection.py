@@ -1,0 +1,109 @@
+"""Least-squares projections on polynomials and on step functions."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsmooth.checks import require_count
+from jaxsmooth.dense.projection import bin_index
+from jaxsmooth.engines.bins import BinsProblem
+from jaxsmooth.engines.orthogonal import PolynomialProblem, orthonormal
+from jaxsmooth.seam import Design, Smoother
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, static, traced
+
+MAX_DEGREE = 100
+
+
+@pytree
+class Polynomial(Smoother):
+    """The least-squares polynomial, in a basis that is orthonormal on the data. Its df is degree + 1.
+
+    Attributes:
+        degree: A whole number, or None to have it chosen.
+        max_degree: The highest degree that the default search tries, or that a traced `degree` can have.
+    """
+
+    degree: Any = traced(default=None, ndim=0)
+    max_degree: int = static(default=20)
+
+    tuned: ClassVar[str] = "degree"
+    whole: ClassVar[bool] = True
+    valid_values: ClassVar[str] = (
+        f"It must be a whole number from 0 to `max_degree`, which can be up to {MAX_DEGREE}."
+    )
+
+    def __post_init__(self) -> None:
+        require_count(self.max_degree, "max_degree", 0)
+        if self.max_degree > MAX_DEGREE:
+            raise ValueError(
+                f"`max_degree` is {self.max_degree}, and the limit is {MAX_DEGREE}. Use a spline for more df."
+            )
+
+    def admits(self, value: Any) -> Any:
+        return (value >= 0) & (value <= self.max_degree) & (value == value.round())
+
+    def with_room_for(self, values: np.ndarray) -> "Polynomial":
+        highest = np.max(values, where=values <= MAX_DEGREE, initial=self.max_degree)
+        return dataclasses.replace(self, max_degree=int(highest))
+
+    @property
+    def max_deriv(self) -> int:
+        return self.max_degree
+
+    def prepare(self, design: Design) -> PolynomialProblem:
+        status = flag(design.level_count < 1, Status.TOO_FEW_X)
+        basis = orthonormal(design, self.max_degree + 1)
+        return PolynomialProblem(smoother=self, design=design, status=status, basis=basis)
+
+
+@pytree
+class Regressogram(Smoother):
+    """Means in equal bins. Each bin holds its left edge, and the last holds both.
+
+    Its df is the number of occupied bins. It predicts NaN in an empty bin and beyond the bounds, and
+    rows beyond the bounds are left out.
+
+    Attributes:
+        bins: Their number, or None to have it chosen.
+        bounds: The outer edges. The default is the range of x.
+    """
+
+    bins: Any = traced(default=None, ndim=0)
+    bounds: Any = traced(default=None, ndim=1)
+
+    tuned: ClassVar[str] = "bins"
+    whole: ClassVar[bool] = True
+    sorts: ClassVar[bool] = True
+    valid_values: ClassVar[str] = "It must be a whole number, 1 or more: a count, not the edges."
+
+    def admits(self, value: Any) -> Any:
+        return (value >= 1) & (value <= 2.0**53) & (value == value.round())
+
+    def prepare(self, design: Design) -> BinsProblem:
+        if self.bounds is None:
+            bounds = jnp.stack([design.levels[0], design.levels[design.level_count - 1]])
+        elif self.bounds.shape == (2,):
+            bounds = jnp.asarray(self.bounds)
+        else:
+            raise ValueError(f"`bounds` has shape {self.bounds.shape}. Give (lower, upper).")
+        inside = (design.weights > 0) & (bin_index(design.x, 1, bounds) == 0)
+        levels = jnp.sum(bin_index(design.levels, 1, bounds) == 0)
+        ordered = jnp.isfinite(bounds[1] - bounds[0]) & (bounds[0] < bounds[1])
+        if self.bounds is None:
+            status = flag(~ordered, Status.TOO_FEW_X)
+        else:
+            status = jnp.where(ordered, flag(levels == 0, Status.TOO_FEW_X), Status.BAD_BOUNDS).astype(
+                "int32"
+            )
+        return BinsProblem(
+            smoother=dataclasses.replace(self, bounds=bounds),
+            design=design,
+            status=status,
+            bounds=bounds,
+            inside=inside,
+            inside_count=jnp.sum(inside),
+            inside_levels=levels,
+        )
