@@ -10,6 +10,7 @@ from benchmarks.harness import Job, Python, R
 
 BAM = R('fitted(bam(y ~ s(x, bs = "cr", k = 34), discrete = TRUE))', "mgcv")
 SMOOTH_SPLINE = R("predict(smooth.spline(x, y), x)$y")
+ALL_KNOTS = R("predict(smooth.spline(x, y, all.knots = TRUE, control.spar = list(high = 3)), x)$y")
 LAMS = np.logspace(-8, 4, 10**6)
 
 
@@ -30,6 +31,15 @@ def groups(x, y):
     return [fitted(x[:n], y[:n], js.PSpline()) for n in sizes][-1]
 
 
+def scipy_spline(x, y):
+    from scipy.interpolate import make_smoothing_spline
+
+    order = np.argsort(x)
+    return make_smoothing_spline(x[order], y[order])(x)
+
+
+SPLINE = {"jaxsmooth": Python(partial(fitted, smoother=js.SmoothingSpline())), "smooth.spline": ALL_KNOTS}
+SCIPY = {"SciPy": Python(scipy_spline, "scipy.interpolate")}
 PSPLINE = {"jaxsmooth": Python(partial(fitted, smoother=js.PSpline()))}
 
 JOBS = {
@@ -51,4 +61,13 @@ JOBS = {
     "pspline-groups": Job(
         "PSpline, a loop over 50 sizes from 20 to 2,000", partial(wave, 2000), {"jaxsmooth": Python(groups)}
     ),
+    "spline-1e6": Job("SmoothingSpline, n = 10⁶", partial(wave, 10**6), SPLINE),
+    "spline-1e5": Job("SmoothingSpline, n = 10⁵", partial(wave, 10**5), SPLINE | SCIPY),
+    "spline-1e3": Job("SmoothingSpline, n = 1,000", partial(wave, 1000), SPLINE | SCIPY),
+    "spline-batch": Job(
+        "SmoothingSpline, 2,000 curves × 500 points",
+        partial(wave, 500, 2000),
+        SPLINE | {"smooth.spline": each_curve(ALL_KNOTS)},
+    ),
+    "spline-1e7": Job("SmoothingSpline, n = 10⁷", partial(wave, 10**7), {"jaxsmooth": SPLINE["jaxsmooth"]}),
 }

@@ -13,6 +13,7 @@ from jaxsmooth.smoothers.local import LocalAverage, LocalPolynomial, NadarayaWat
 from jaxsmooth.smoothers.penalized import Penalized
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
 from jaxsmooth.smoothers.pspline import PSpline
+from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.status import Status
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Penalized",
     "Polynomial",
     "Regressogram",
+    "SmoothingSpline",
     "Status",
     "aicc",
     "basis",

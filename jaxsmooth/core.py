@@ -18,7 +18,7 @@ from jaxsmooth.inputs.data import Data
 from jaxsmooth.seam import EPS, Design, Problem, Smoother
 from jaxsmooth.search import Choice, Given, Search, TargetDf
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
-from jaxsmooth.trees import map_batch, with_axes
+from jaxsmooth.trees import block_length, map_batch, with_axes
 
 
 def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
@@ -31,7 +31,7 @@ def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: boo
 @partial(jax.jit, static_argnames=("shape", "may_agree"))
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
     ndim, design = len(shape), data.design
-    block = max(1, 2**20 // design.weights.shape[-1])
+    block = block_length(design.weights.shape[-1])
 
     def prepare(design: Design) -> Problem:
         def one(smoother: Smoother, design: Design) -> Problem:

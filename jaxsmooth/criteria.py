@@ -68,16 +68,16 @@ def aicc(problem: Problem, value: Array) -> Array:
 
 def reml(problem: Problem, value: Array) -> Array:
     """−2 × the restricted log-likelihood, with σ² profiled out. Only penalised smoothers have one."""
-    totals, design = problem.totals(value), problem.design
-    if totals.penalized_rss is None or totals.log_det is None:
+    (penalized_rss, log_det), design = problem.likelihood(value), problem.design
+    if penalized_rss is None or log_det is None:
         raise ValueError(
             f'REML needs a penalty; {type(problem.smoother).__name__} has none. Use "aicc", "cv" or "gcv".'
         )
     nullity = problem.df_limits()[0]
-    squares = _above_rounding(problem, totals.penalized_rss)
+    squares = _above_rounding(problem, penalized_rss)
     free = design.n - nullity
     misfit = _inf_unless(free > 0, lambda free: free * (1 + jnp.log(2 * jnp.pi * squares / free)), free)
-    return misfit + totals.log_det - design.log_weights + nullity * jnp.log(design.mean_weight)
+    return misfit + log_det - design.log_weights + nullity * jnp.log(design.mean_weight)
 
 
 class Criterion(NamedTuple):

@@ -15,11 +15,11 @@ from jaxsmooth.inputs.data import Layout, arrange
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Given, Grid, NearestDf, Scan, ScanSteps, Search, TargetDf
-from jaxsmooth.smoothers.pspline import PSpline
+from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.trees import map_fields
 
-_DEFAULT = PSpline()
+_DEFAULT = SmoothingSpline()
 
 
 def fit(

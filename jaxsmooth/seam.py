@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree
+from jaxsmooth.trees import block_length, map_blocks, pytree
 
 EPS = float(jnp.finfo("float64").eps)
 # The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
@@ -81,6 +81,10 @@ class Problem(ABC):
     @abstractmethod
     def totals(self, value: Array) -> Totals: ...
 
+    def likelihood(self, value: Array) -> tuple[Array | None, Array | None]:
+        """The last two totals, for an engine that finds them faster alone."""
+        return self.totals(value)[2:]
+
     @abstractmethod
     def leverage(self, value: Array) -> Array:
         """The diagonal of L, 0 at weight 0."""
@@ -123,7 +127,10 @@ class Problem(ABC):
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
-        return jax.jacrev(lambda y: self.with_y(y).curve(value)(x, deriv))(self.y)
+        _, pull_back = jax.vjp(lambda y: self.with_y(y).curve(value)(x, deriv), self.y)
+        return map_blocks(
+            lambda i: pull_back(jax.nn.one_hot(i, len(x)))[0], jnp.arange(len(x)), self.block_size
+        )
 
     @abstractmethod
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
@@ -162,7 +169,7 @@ class Problem(ABC):
     @property
     def block_size(self) -> int:
         """The number of values to score side by side, to bound the memory in use."""
-        return max(1, 2**22 // self.design.weights.shape[-1])
+        return block_length(self.design.weights.shape[-1])
 
     @property
     def totals_block_size(self) -> int:

@@ -57,21 +57,30 @@ def when(condition: jax.Array, update: Callable[[T], T], state: T) -> T:
     )[1]
 
 
+def block_length(entries: int) -> int:
+    """How many items of this size to work on at once: a cache's worth on a CPU, far more elsewhere."""
+    return max(1, (2**19 if jax.default_backend() == "cpu" else 2**25) // entries)
+
+
 def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
     """`vmap` over the leading axis, at most `block` items at a time.
 
-    `lax.map(batch_size=)` compiles `function` a second time for the remainder. Repeating the last
-    item to fill the last block avoids that.
+    `lax.map(batch_size=)` compiles `function` a second time for the remainder. Equal blocks avoid
+    that, and the last item is repeated to fill them if the count has no handy divisor.
     """
     count = len(jax.tree.leaves(items)[0])
     if count <= block:
         return jax.vmap(function)(items)
-    blocks = -(-count // block)
-    index = jnp.minimum(jnp.arange(blocks * -(-count // blocks)), count - 1).reshape(blocks, -1)
-    results = jax.lax.map(
-        lambda rows: jax.vmap(function)(jax.tree.map(lambda leaf: leaf[rows], items)), index
-    )
-    return jax.tree.map(lambda leaf: leaf.reshape(index.size, *leaf.shape[2:])[:count], results)
+    fewest = -(-count // block)
+    blocks = next((blocks for blocks in range(fewest, 2 * fewest) if count % blocks == 0), fewest)
+    size = -(-count // blocks)
+
+    def cut(leaf: jax.Array) -> jax.Array:
+        padding = [(0, blocks * size - count)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode="edge").reshape(blocks, size, *leaf.shape[1:])
+
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(cut, items))
+    return jax.tree.map(lambda leaf: leaf.reshape(blocks * size, *leaf.shape[2:])[:count], results)
 
 
 def map_batch(function: Callable[..., Any], ndim: int, *args: Any, block: int | None = None) -> Any:

@@ -42,6 +42,9 @@ def cosines(x):
 
 
 CASES = {
+    "SmoothingSpline": Case(
+        js.SmoothingSpline(), 1e-3, lambda x, s, w: js.dense.smoothing_spline(x, s.lam, w)
+    ),
     "PSpline": Case(js.PSpline(), 1e-3, dense_pspline),
     "Penalized": Case(js.Penalized(np.diag(np.arange(14.0) ** 4)), 1e-2, dense_penalized, cosines),
     "NadarayaWatson": Case(

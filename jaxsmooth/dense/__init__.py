@@ -6,7 +6,7 @@ They take O(n²) memory. Use them to learn, to draw L and to check; `jaxsmooth.f
 from jaxsmooth.dense.local import local_average, local_polynomial, nadaraya_watson
 from jaxsmooth.dense.projection import polynomial, regressogram
 from jaxsmooth.dense.scores import cv, df, gcv, rss
-from jaxsmooth.dense.splines import penalized
+from jaxsmooth.dense.splines import penalized, smoothing_spline
 
 __all__ = [
     "cv",
@@ -19,4 +19,5 @@ __all__ = [
     "polynomial",
     "regressogram",
     "rss",
+    "smoothing_spline",
 ]

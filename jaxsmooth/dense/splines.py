@@ -1,14 +1,18 @@
 """Smoother matrices of penalised regressions."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
+from jaxsmooth.basis import bspline, knot_sequence
 from jaxsmooth.checks import definition, require_matrix_size
 from jaxsmooth.dense.scores import weights_or_ones
-from jaxsmooth.penalty import split
+from jaxsmooth.penalty import derivative_root, split
 from jaxsmooth.status import Status
 
 
@@ -40,3 +44,33 @@ def penalized(
 
     regular = jnp.all(jnp.abs(jnp.diag(upper)) > 1e-14 * jnp.linalg.norm(upper, axis=0))
     return jnp.where(regular & (parts.status == Status.OK), matrix, jnp.nan)
+
+
+def smoothing_spline(x: ArrayLike, lam: ArrayLike, weights: ArrayLike | None = None) -> Array:
+    """B(BᵀWB + λΩ)⁻¹BᵀW, for cubic B-splines with a knot at each distinct x and the penalty ∫f″².
+
+    The number of knots sets the shapes, so x and the weights must not be traced; λ may be.
+    """
+    live = np.ones(np.shape(x), bool) if weights is None else np.asarray(weights) > 0
+    levels = np.unique(np.asarray(x, float)[live])
+    if len(levels) < 2:
+        raise ValueError(Status.TOO_FEW_X.message)
+    require_matrix_size(len(live), len(live))
+    knots, bounds = levels[1:-1], levels[[0, -1]]
+    return _smoothing_spline(bspline(x, knots, bounds), knots, bounds, lam, weights)
+
+
+@definition()
+def _smoothing_spline(
+    basis: Array, knots: Any, bounds: Any, lam: ArrayLike, weights: ArrayLike | None
+) -> Array:
+    """Ω is never formed, since that would square its condition number. Its root E goes into the QR."""
+    # A line's B-spline coefficients are its values at the knot averages. Lines replace the end B-splines.
+    sequence = knot_sequence(knots, bounds, 3) - bounds[0]
+    averages = (sequence[1:-3] + sequence[2:-2] + sequence[3:-1]) / 3
+    columns = jnp.column_stack([basis.sum(axis=1), basis @ averages, basis[:, 1:-1]])
+    root = jnp.pad(derivative_root(knots, bounds, 3, 2)[:, 1:-1], ((0, 0), (2, 0)))
+    scale = jnp.sqrt(weights_or_ones(weights, len(basis)))[:, None]
+    stacked = jnp.vstack([scale * columns, jnp.sqrt(jnp.minimum(lam, 1e200)) * root])
+    orthogonal, upper = jnp.linalg.qr(stacked)
+    return columns @ solve_triangular(upper, (orthogonal[: len(basis)] * scale).T)

@@ -34,11 +34,18 @@ class Pieces(Basis):
     sequence: Array  # the full knot sequence
     degree: int = static()
     order: int = static()
+    frames: Array  # (pieces, 3): the left end, the right end and dt/dx
     values: Array  # (pieces, degree + 1, size): the cₖ of each unknown
 
     @classmethod
     def build(cls, sequence: Array, degree: int, order: int) -> Self:
-        pieces = cls(sequence=sequence, degree=degree, order=order, values=jnp.zeros(0))
+        breaks = sequence[degree : len(sequence) - degree]
+        left, right = jnp.append(breaks[0], breaks), jnp.append(breaks, breaks[-1])
+        outer = np.isin(np.arange(len(left)), [0, len(breaks)])
+        frames = jnp.stack(
+            [left, right, ratio(1.0, jnp.where(outer, breaks[-1] - breaks[0], right - left))], 1
+        )
+        pieces = cls(sequence=sequence, degree=degree, order=order, frames=frames, values=frames)
         return dataclasses.replace(pieces, values=pieces._tabulate(0))
 
     @property
@@ -76,21 +83,18 @@ class Pieces(Basis):
 
     def _inner(self, matrix: Array, deriv: int) -> Array:
         """The cₖ inside the bounds, from a derivative's B-spline coefficients, by de Boor's blossom."""
-        degree, breaks = self.degree - deriv, self.breaks
-        first = np.arange(len(breaks) - 1)[:, None, None]
+        degree = self.degree - deriv
+        first = np.arange(len(self.breaks) - 1)[:, None]
+        around = self.sequence[first + deriv + np.arange(2 * degree + 2)][:, None]
         shares: Any = np.eye(degree + 1)[None, None]  # interval, k, stage of the blossom, B-spline
         for level in range(1, degree + 1):
-            at = breaks[first + (level <= np.arange(degree + 1))[None, :, None]]
-            index = first + np.arange(level, degree + 1)[None, None] + deriv
-            left, right = self.sequence[index], self.sequence[index + degree + 1 - level]
-            shares = (
-                ratio(right - at, right - left)[..., None] * shares[:, :, :-1]
-                + ratio(at - left, right - left)[..., None] * shares[:, :, 1:]
-            )
+            rightward = (level <= np.arange(degree + 1))[None, :, None]
+            at = jnp.where(rightward, around[..., degree + 1, None], around[..., degree, None])
+            left, right = around[..., level : degree + 1], around[..., degree + 1 : -level]
+            shares = (right - at)[..., None] * shares[:, :, :-1] + (at - left)[..., None] * shares[:, :, 1:]
+            shares *= ratio(1.0, right - left)[..., None]
         binomials = np.array([math.comb(degree, k) for k in range(degree + 1)], float)
-        return (shares[:, :, 0] * binomials[None, :, None]) @ matrix[
-            first[:, 0] + np.arange(degree + 1)[None]
-        ]
+        return (shares[:, :, 0] * binomials[None, :, None]) @ matrix[first + np.arange(degree + 1)[None]]
 
     def _tabulate(self, deriv: int) -> Array:
         breaks = self.breaks
@@ -110,44 +114,49 @@ class Pieces(Basis):
     def _table(self, deriv: int) -> Array:
         return self.values if deriv == 0 else self._tabulate(deriv)
 
-    def _locate(self, x: Array, degree: int) -> tuple[Array, list[Array]]:
-        """The piece that holds each x, and the terms sᵈ⁻ᵏtᵏ there."""
+    def _locate(self, x: Array) -> tuple[Array, Array, Array]:
+        """The piece that holds each x, and s and t there."""
         breaks = self.breaks
-        lower, upper = breaks[:1], breaks[-1:]
-        edges = jnp.where(breaks < upper, breaks, jnp.inf)  # the upper bound closes the last interval
-        piece = jnp.searchsorted(edges, x, side="right", method="compare_all" if len(edges) < 128 else "scan")
-        piece = jnp.where(x > upper, len(breaks), piece)
-        widths = jnp.concatenate([upper - lower, jnp.diff(breaks), upper - lower])
-        rate = ratio(1.0, widths).at[piece].get(mode="promise_in_bounds")
-        left = jnp.concatenate([lower, breaks]).at[piece].get(mode="promise_in_bounds")
-        right = jnp.concatenate([breaks, upper]).at[piece].get(mode="promise_in_bounds")
-        t = (x - left) * rate
+        edges = jnp.where(breaks < breaks[-1], breaks, jnp.inf)  # the upper bound closes the last interval
+        if len(edges) < 256:
+            piece = jnp.sum(x[None] >= edges[:, None], axis=0, dtype=jnp.int32)
+        else:
+            piece = jnp.searchsorted(edges, x, side="right")
+        piece = jnp.where(x > breaks[-1], len(breaks), piece)
+        left, right, rate = _take(self.frames, piece).T
         s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
-        return piece, [s ** (degree - k) * t**k for k in range(degree + 1)]
+        return piece, s, (x - left) * rate
 
     def _moments(self, x: Array, weights: Array, degree: int) -> Array:
         """Σ w sᵈ⁻ᵏtᵏ in each piece, in chunks that fit a cache."""
 
         def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            piece, terms = self._locate(chunk[0], degree)
-            part = jnp.stack([chunk[1] * term for term in terms], axis=1)
-            return total + jax.ops.segment_sum(part, piece, len(total), mode="promise_in_bounds"), None
+            piece, s, t = self._locate(chunk[0])
+            part = chunk[1][:, None] * np.ones((1, width))
+            for factor in range(degree):
+                part *= jnp.where(factor < np.arange(width)[None], t[:, None], s[:, None])
+            sums = (
+                jnp.zeros_like(total)
+                .at[piece]
+                .add(part, mode="promise_in_bounds", wrap_negative_indices=False)
+            )
+            return total + sums, None
 
-        size = min(len(x), CHUNK)
+        size, width = min(len(x), CHUNK), degree + 2 - degree % 2  # rows of even length vectorise
         padding = (0, -len(x) % size)
         chunks = (
             jnp.pad(x, padding, mode="edge").reshape(-1, size),
             jnp.pad(weights, padding).reshape(-1, size),
         )
-        return jax.lax.scan(add, jnp.zeros((len(self.values), degree + 1)), chunks)[0]
+        return jax.lax.scan(add, jnp.zeros((len(self.values), width)), chunks)[0][:, : degree + 1]
 
     def _polynomial(self, x: Array, table: Array) -> Array:
-        piece, terms = self._locate(x, table.shape[1] - 1)
-        shape = (-1,) + (1,) * (table.ndim - 2)
-        return sum(  # type: ignore[return-value]
-            term.reshape(shape) * table[:, k].at[piece].get(mode="promise_in_bounds")
-            for k, term in enumerate(terms)
-        )
+        piece, s, t = self._locate(x)
+        degree, shape = table.shape[1] - 1, (-1,) + (1,) * (table.ndim - 2)
+        terms = [
+            (s ** (degree - k) * t**k).reshape(shape) * _take(table[:, k], piece) for k in range(degree + 1)
+        ]
+        return sum(terms[1:], terms[0])
 
     def _piece_grams(self, design: Design) -> Array:
         return self._moments(design.x, design.weights, 2 * self.degree)[:, _hankel(self.degree)]
@@ -191,6 +200,10 @@ class Pieces(Basis):
         matrix = jnp.einsum("pki,pkj->ij", table, weighted)
         # Among coinciding knots a B-spline vanishes. Any penalty then holds its idle unknown at 0.
         return matrix + jnp.diag(jnp.diag(matrix) == 0)
+
+
+def _take(table: Array, piece: Array) -> Array:
+    return table.at[piece].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _hankel(degree: int) -> np.ndarray:

@@ -15,13 +15,15 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 
+from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, when
+from jaxsmooth.trees import block_length, pytree, when
 
 T = TypeVar("T")
 MAX_BASIS_SIZE = 2048
+_GROUP = 4  # so many factors of a determinant cannot overflow
 
 
 class Basis(ABC):
@@ -89,6 +91,8 @@ class Response(NamedTuple):
     pilot: Array  # its coefficient on each direction
     products: Array  # BᵀWr along each direction
     squares: Array  # rᵀWr
+    floor: Array  # the RSS at λ = 0
+    effects: Array  # what each penalised direction adds to the RSS at λ = ∞
 
 
 @pytree
@@ -100,50 +104,43 @@ class SpectralProblem(Problem):
     strength: Array  # 1 where free, and 0 where the data say nothing
     free: Array
     steady: Array  # directions whose values at the data come without heavy cancellation
+    limits: Array  # the least and the most df
+    extremes: Array  # df is linear in λ below the first, and in 1/λ above the second
     matrices: tuple[Array, Array] | None  # that pair in full, to carry derivatives; None when frozen
 
     def respond(self, y: Array) -> Response:
         fixed, fixed_y = stop_gradient((self, y))
-        start = fixed._sums(fixed_y, None)
+        start = fixed._response(fixed_y, None)
 
         def refine(response: Response) -> Response:
-            return fixed._sums(fixed_y, jnp.where(fixed.steady, response.products * fixed._inverse, 0))
+            return fixed._response(fixed_y, jnp.where(fixed.steady, response.products * fixed._inverse, 0))
 
-        response = when(fixed._floor(start) < 1e-4 * start.squares, refine, start)
-        response = response._replace(products=jnp.where(self.strength > 0, response.products, 0))
-        return with_derivatives(response, SpectralProblem._sums, self, y, response.pilot)
+        response = when(start.floor < 1e-4 * start.squares, refine, start)
+        products, squares = with_derivatives(response[1:3], SpectralProblem._sums, self, y, response.pilot)
+        return response._replace(products=products, squares=squares)
 
-    def _sums(self, y: Array, pilot: Array | None) -> Response:
+    def _sums(self, y: Array, pilot: Array | None) -> tuple[Array, Array]:
         x, weights = self.design.x, self.design.weights
         residuals = y if pilot is None else y - self.basis.evaluate(x, self.directions @ pilot, 0)
-        products = self.basis.project(x, weights * residuals) @ self.directions
+        return self.basis.project(x, weights * residuals) @ self.directions, jnp.sum(weights * residuals**2)
+
+    def _response(self, y: Array, pilot: Array | None) -> Response:
+        products, squares = self._sums(y, pilot)
+        products = jnp.where(self.strength > 0, products, 0)
         pilot = jnp.zeros_like(products) if pilot is None else pilot
-        return Response(pilot, products, jnp.sum(weights * residuals**2))
+        floor = jnp.maximum(squares - products**2 @ self._inverse, 0)
+        effects = jnp.where(self.free, 0, (products + self.strength * pilot) ** 2 * self._inverse)
+        return Response(
+            pilot, products, squares, jnp.where(self.limits[1] < self.design.n, floor, 0), effects
+        )
 
     @property
     def _inverse(self) -> Array:
-        return jnp.where(self.strength > 0, 1 / self.strength, 0)
-
-    @property
-    def _shrunk(self) -> Array:
-        """The directions that λ acts on."""
-        return ~self.free & (self.strength > 0)
-
-    def _floor(self, response: Response) -> Array:
-        """The RSS at λ = 0."""
-        floor = jnp.maximum(response.squares - jnp.sum(response.products**2 * self._inverse), 0)
-        return jnp.where(jnp.sum(self.strength > 0) < self.design.n, floor, 0)
-
-    def _extremes(self) -> tuple[Array, Array]:
-        """Σ 1/strength and Σ strength: df is linear in λ below the one's inverse, in 1/λ above the other."""
-        total = jnp.sum(jnp.where(self._shrunk, self.strength, 0))
-        inverse = jnp.sum(jnp.where(self._shrunk, self._inverse, 0))
-        return jnp.where(total > 0, inverse, 1), jnp.where(total > 0, total, 1)
+        return ratio(1.0, self.strength)
 
     def _finite(self, lam: Array) -> Array:
         """λ kept from 0 and ∞, by less than rounding can show."""
-        inverse, total = self._extremes()
-        return jnp.minimum(lam + EPS**2 / inverse, total / EPS**2)
+        return jnp.minimum(lam + self.extremes[0] * 1e-20, self.extremes[1] * 1e20)
 
     def _differentiable(self, value: T, definition: Callable[..., T], *args: Array) -> T:
         return value if self.matrices is None else with_derivatives(value, definition, self, *args)
@@ -154,22 +151,29 @@ class SpectralProblem(Problem):
         return solve_triangular(jnp.linalg.cholesky(gram + lam * penalty).T, jnp.eye(len(gram)))
 
     def totals(self, value: Array) -> Totals:
-        lam, response = self._finite(value), self.response
-        strength = jnp.where(self._shrunk, self.strength, 0)
-        effects = (response.products + strength * response.pilot) ** 2 * self._inverse * self._shrunk
-        share = 1 / (strength + lam)
-        floor = self._floor(response)
-        totals = Totals(
-            rss=floor + jnp.sum(effects * (lam * share) ** 2),
-            df=jnp.sum(self.free) + jnp.sum(strength * share),
-            penalized_rss=floor + jnp.sum(effects * (lam * share)),
-            log_det=jnp.where(value == 0, jnp.inf, jnp.sum(jnp.log(1 + strength / lam))),
-        )
+        lam, floor = self._finite(value), self.response.floor
+
+        # A loop over directions, unlike a sum along them, lets the values of λ fill the vector lanes.
+        def add(sums: tuple, group: list[Array]) -> tuple[tuple, None]:
+            rss, df, penalized_rss, log_det = sums
+            product: Any = 1.0
+            for strength, effect in zip(*group, strict=True):
+                share = 1 / (strength + lam)
+                rss, penalized_rss = rss + effect * (lam * share) ** 2, penalized_rss + effect * (lam * share)
+                df, product = df + strength * share, product * (1 + strength * (1 / lam))
+            return (rss, df, penalized_rss, log_det + jnp.log(product)), None
+
+        groups = [
+            jnp.pad(values, (0, -len(values) % _GROUP)).reshape(-1, _GROUP)
+            for values in (jnp.where(self.free, 0, self.strength), self.response.effects)
+        ]
+        start = (floor, self.limits[0], floor, jnp.where(value == 0, jnp.inf, 0.0))
+        totals = Totals(*jax.lax.scan(add, start, groups)[0])
         return self._differentiable(totals, SpectralProblem._defined_totals, lam)
 
     def _defined_totals(self, lam: Array) -> Totals:
         gram, penalty = self.matrices  # type: ignore[misc]
-        pilot, products, squares = self.response
+        pilot, products, squares, *_ = self.response
         whitener, coef = self._whitener(lam), self._defined_coef(lam)
         step = whitener @ ((products - lam * (penalty @ pilot)) @ whitener)
         rss = squares - 2 * step @ products + step @ gram @ step
@@ -231,23 +235,22 @@ class SpectralProblem(Problem):
         )
 
     def df_limits(self) -> tuple[Array, Array]:
-        return jnp.sum(self.free * 1.0), jnp.sum((self.strength > 0) * 1.0)
+        return self.limits[0], self.limits[1]
 
     def log_span(self) -> tuple[Array, Array]:
-        inverse, total = self._extremes()
-        return jnp.log(DF_MARGIN / inverse), jnp.log(total / DF_MARGIN)
+        return jnp.log(self.extremes[0] * DF_MARGIN), jnp.log(self.extremes[1] / DF_MARGIN)
 
     def frozen(self) -> Self:
         return dataclasses.replace(stop_gradient(self), matrices=None)
 
     def advice(self, value: Array) -> Array:
         size = len(self.strength)
-        crowded = (self.totals(value).df > 0.8 * size) & (size > jnp.sum(self.free))
+        crowded = (self.totals(value).df > 0.8 * size) & (size > self.limits[0])
         return flag(crowded & (self.design.level_count > size), Status.BASIS_TOO_SMALL)
 
     @property
     def totals_block_size(self) -> int:
-        return max(1, 2**19 // self.strength.shape[-1])
+        return block_length(8)
 
 
 def diagonalize(
@@ -278,6 +281,10 @@ def diagonalize(
 
     survives = jnp.where(free, 1, singular) / jnp.linalg.norm(jnp.abs(root) @ jnp.abs(directions), axis=0)
     strength = jnp.where(free, 1, jnp.where(survives > 1e-12, singular**2, 0))
+    shrunk = jnp.where(free, 0, strength)
+    least, most, total, inverse = jnp.stack([free, strength > 0, shrunk, ratio(1.0, shrunk)]) @ jnp.ones(
+        len(free)
+    )
     matrices = with_derivatives(
         (jnp.diag(strength), jnp.diag(~free * 1.0)),
         lambda design, basis, penalty, along: (basis.gram(design, along), along.T @ penalty @ along),
@@ -292,5 +299,7 @@ def diagonalize(
         strength=strength,
         free=free,
         steady=free | (survives > 1e-6),
+        limits=jnp.stack([least, most]),
+        extremes=jnp.where(total > 0, jnp.stack([1 / inverse, total]), 1),
         matrices=matrices,
     )

@@ -97,11 +97,16 @@ def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]
     least, most = problem.df_limits()
     target = most_df(problem)
     inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
-    found = solve_df(problem, target, rough, smooth, inside & needed)
+    # A step is dear on large data, where the exact place of this end hardly matters.
+    found = solve_df(
+        problem, target, rough, smooth, inside & needed, jnp.minimum(1e-13 * target**2 + 1e-10, 1e-2)
+    )
     return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
 
 
-def solve_df(problem: Problem, target: Array, rough: Array, smooth: Array, needed: Array) -> Array:
+def solve_df(
+    problem: Problem, target: Array, rough: Array, smooth: Array, needed: Array, tolerance: Any = 1e-10
+) -> Array:
     """The log value with this df. The logit of df is nearly linear, so a secant needs few steps."""
     least, most = problem.df_limits()
 
@@ -116,7 +121,7 @@ def solve_df(problem: Problem, target: Array, rough: Array, smooth: Array, neede
         secant = t - miss / slope
         trusted = ((secant - rough) * (secant - smooth) <= 0) & ((count < 12) | (count % 2 == 0))
         # The secant's next error is about the product of its last two.
-        done = (trusted & (jnp.abs(miss * last_miss) < 1e-10)) | ~(jnp.abs(rough - smooth) > 1e-11)
+        done = (trusted & (jnp.abs(miss * last_miss) < tolerance)) | ~(jnp.abs(rough - smooth) > 1e-11)
         following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
         return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
 

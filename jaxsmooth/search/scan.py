@@ -30,7 +30,7 @@ from jaxsmooth.search.base import (
     ties_for_best,
 )
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree
+from jaxsmooth.trees import pytree, when
 
 TOLERANCE = 1e-6  # in the log value
 _NODES = np.arange(-4.0, 5.0)
@@ -101,7 +101,6 @@ def _refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) ->
 class _Estimate(NamedTuple):
     t: Array
     score: Array
-    step: Array  # the spacing of the next stencil
     done: Array
     flat: Array
     stencils: Array
@@ -110,27 +109,26 @@ class _Estimate(NamedTuple):
 def _refine(score: Callable[[Array], Array], grid: Array, scores: Array, index: Array) -> _Estimate:
     """The local minimum near one point of the grid."""
     lower, upper = jnp.minimum(grid[0], grid[-1]), jnp.maximum(grid[0], grid[-1])
-    spacing = grid[1] - grid[0]
 
-    def improve(last: _Estimate) -> _Estimate:
-        step = last.step
-        centre = jnp.clip(last.t, lower + 4 * step, upper - 4 * step)
-        values = ranked(score(centre + step * _NODES))
-        best = jnp.argmin(values)
+    def improve(state: tuple) -> tuple:
+        last, centre, step, values, best = state
         offset, lowest, error = _interpolate(values, best)
         t = centre + step * offset
         flat = jnp.max(values) - values[best] <= TIE * jnp.abs(values[best])
         # At the edge of the stencil the minimum may lie beyond it, unless the range ends there.
         beyond = (jnp.abs(offset) == 4) & (jnp.minimum(t - lower, upper - t) > TOLERANCE / 2)
-        done = flat | (~beyond & (step * error < TOLERANCE))
-        return _Estimate(t, lowest, jnp.where(beyond, step, step / 4), done, flat, last.stencils + 1)
+        done = flat | (~beyond & (jnp.abs(step) * error < TOLERANCE) & (last.stencils > 0))
+        step = jnp.where(beyond, step, jnp.minimum(jnp.abs(step) / 4, _WIDEST_STEP))
+        centre = jnp.clip(t, lower + 4 * jnp.abs(step), upper - 4 * jnp.abs(step))
+        centre, values = when(~done, lambda s: (s[0], ranked(score(s[0] + step * _NODES))), (centre, values))
+        return _Estimate(t, lowest, done, flat, last.stencils + 1), centre, step, values, jnp.argmin(values)
 
-    centre = jnp.clip(index, 4, len(grid) - 5)
-    offset, _, _ = _interpolate(jax.lax.dynamic_slice(scores, (centre - 4,), (9,)), index - centre + 4)
-    step = jnp.minimum(jnp.abs(spacing) / 4, _WIDEST_STEP)
-    no = jnp.array(False)
-    start = _Estimate(grid[centre] + spacing * offset, scores[index], step, no, no, jnp.array(0))
-    return jax.lax.while_loop(lambda last: ~last.done & (last.stencils < _MAX_STENCILS), improve, start)
+    # The first stencil is a stretch of the grid.
+    middle = jnp.clip(index, 4, len(grid) - 5)
+    start = _Estimate(grid[index], scores[index], jnp.array(False), jnp.array(False), jnp.array(0))
+    values = jax.lax.dynamic_slice(scores, (middle - 4,), (9,))
+    state = (start, grid[middle], grid[1] - grid[0], values, index - middle + 4)
+    return jax.lax.while_loop(lambda s: ~s[0].done & (s[0].stencils < _MAX_STENCILS), improve, state)[0]
 
 
 def _interpolate(values: Array, best: Array) -> tuple[Array, Array, Array]:

@@ -1,0 +1,200 @@
+"""Filters for an integrated Wiener process, whose posterior mean is the cubic smoothing spline.
+
+The state is the height f and the slope g. Over a gap d it gains the noise q [[d³/3, d²/2], [d²/2, d]],
+where q = 1/λ. Banded normal equations lose all accuracy on uneven x. Here no precision or variance
+is found by subtraction, so ties, near-ties and weight 0 need no special case.
+
+The rows lie in a (steps, chunks) array, a chunk to a column. All chunks are filtered side by side,
+and only their summaries are joined in sequence (compare Särkkä and García-Fernández, arXiv:1905.13002).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# The precision of the flat prior. Unlike 0 it needs no guard, and its fourth power does not underflow.
+VAGUE = 1e-70
+
+
+class Rows(NamedTuple):
+    gaps: Array  # from the row before
+    weights: Array
+    y: Array
+
+
+class Message(NamedTuple):
+    """What some data say about a state: a(f + ug − m)² + c(g − v)², up to a constant."""
+
+    a: Any = VAGUE
+    u: Any = 0.0
+    m: Any = 0.0
+    c: Any = VAGUE
+    v: Any = 0.0
+
+    def add_slope(self, weight: Array, on_g: Any, target: Array) -> tuple["Message", Array]:
+        """Add weight × (on_g g − target)², and give the constant that is left over."""
+        c = self.c + weight * on_g**2
+        share = weight / c
+        v = self.c / c * self.v + share * on_g * target
+        return self._replace(c=c, v=v), share * self.c * (target - on_g * self.v) ** 2
+
+    def observe(self, weight: Array, y: Array, lever: Any = 0.0) -> "Message":
+        """Add weight × (f + lever g − y)²."""
+        a = self.a + weight
+        keep, gain = self.a / a, weight / a
+        message = self.add_slope(weight * keep, lever - self.u, y - self.m)[0]
+        return message._replace(a=a, u=keep * self.u + gain * lever, m=keep * self.m + gain * y)
+
+    def join(self, other: "Message") -> "Message":
+        return self.observe(other.a, other.m, other.u).add_slope(other.c, 1.0, other.v)[0]
+
+    def mirrored(self) -> "Message":
+        return self._replace(u=-self.u, v=-self.v)
+
+    def blur(self, noise: "Noise") -> tuple["Message", Array, Array]:
+        """The message about a state before this noise was added, and two factors of the determinant."""
+        a, u, m, c, v = self
+        slope_growth = 1 + c * noise.gg
+        inverse = 1 / slope_growth
+        height_growth = 1 + a * (noise.ff + u * (2 * noise.fg + u * noise.gg) + c * noise.det) * inverse
+        pull = c * (noise.fg + u * noise.gg) * inverse
+        blurred = Message(a / height_growth, (u - c * noise.fg) * inverse, m - pull * v, c * inverse, v)
+        return blurred, slope_growth, height_growth
+
+    def back(self, gap: Array, q: Array) -> "Message":
+        """The message about the state one gap to the left."""
+        blurred = self.blur(Noise().after(gap, q))[0]
+        return blurred._replace(u=blurred.u + gap)
+
+    def height(self, shift: Any = 0.0) -> tuple[Array, Array]:
+        """The mean and variance of f + shift × g."""
+        return self.m + (shift - self.u) * self.v, 1 / self.a + (shift - self.u) ** 2 / self.c
+
+
+class Noise(NamedTuple):
+    """A covariance of (f, g), and its determinant."""
+
+    ff: Any = 0.0
+    fg: Any = 0.0
+    gg: Any = 0.0
+    det: Any = 0.0
+
+    def after(self, gap: Array, q: Array) -> "Noise":
+        ff, fg, gg, det = self
+        added = q * gap
+        return Noise(
+            ff + gap * (2 * fg + gap * (gg + added * (1 / 3))),
+            fg + gap * (gg + added * 0.5),
+            gg + added,
+            det + added * (ff + gap * (fg + gap * (gg * (1 / 3) + added * (1 / 12)))),
+        )
+
+
+class Summary(NamedTuple):
+    """A chunk, given the state (f₀, g₀) at the row before it.
+
+    Means are affine in f₀ + u g₀ − m and g₀, with the u and m of its message. In f₀ and g₀ themselves,
+    a tie would leave rounding error that passed for information about the slope.
+    """
+
+    f: tuple  # the mean of its last height: the two coefficients, and the constant
+    g: tuple  # and of its last slope
+    noise: Noise  # about those means
+    message: Message  # what its data say about (f₀, g₀)
+    squares: Any  # the least penalised RSS
+
+    def add(self, weight: Array, row: Sequence, target: Array) -> tuple["Summary", Array, Array]:
+        """Add weight × (row's affine function − target)² to the message. Also give the changes in u and m."""
+        a = self.message.a + weight * row[0] ** 2
+        share, miss = weight / a, target - row[2]
+        message, rest = self.message.add_slope(share * self.message.a, row[1], miss)
+        du, dm = share * row[0] * row[1], share * row[0] * miss
+        message = message._replace(a=a, u=message.u + du, m=message.m + dm)
+        return self._replace(message=message, squares=self.squares + rest), du, dm
+
+
+class Product(NamedTuple):
+    """A product of many factors above 1. A logarithm of each would cost as much as the filter."""
+
+    value: Any = 1.0
+    overflows: Any = 0.0
+
+    def times(self, factor: Array) -> "Product":
+        large = self.value > 1e100
+        return Product(jnp.where(large, 1e-100, 1) * self.value * factor, self.overflows + large)
+
+    def log(self) -> Array:
+        return jnp.log(self.value) + self.overflows * math.log(1e100)
+
+
+def _filled(tree: Any, like: Array) -> Any:
+    return jax.tree.map(lambda value: jnp.full_like(like, value), tree)
+
+
+def _summarize(rows: Rows, q: Array) -> tuple[Summary, Product]:
+    """Each chunk's summary and determinant, by a Kalman filter that starts from a known state."""
+
+    def step(state: tuple[Summary, Product], row: Rows) -> tuple[tuple, None]:
+        last, determinant = state
+        f, g = [height + row.gaps * slope for height, slope in zip(last.f, last.g, strict=True)], last.g
+        ff, fg, gg, det = last.noise.after(row.gaps, q)
+        growth = 1 + row.weights * ff
+        shrink = 1 / growth
+        weight = row.weights * shrink
+        chunk, du, dm = last.add(weight, f, row.y)
+        f0, g0, miss = f[0] * shrink, g[0] - weight * fg * f[0], row.y - f[2]
+        chunk = chunk._replace(
+            f=(f0, f[1] * shrink * (last.message.a / chunk.message.a), f[2] + weight * ff * miss + f0 * dm),
+            g=(g0, g[1] - weight * fg * f[1] - g0 * du, g[2] + weight * fg * miss + g0 * dm),
+            noise=Noise(ff * shrink, fg * shrink, gg * shrink + weight * det, det * shrink),
+        )
+        return (chunk, determinant.times(growth)), None
+
+    start = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Noise(), Message(), 0.0), Product()
+    return jax.lax.scan(step, _filled(start, rows.gaps[0]), rows)[0]
+
+
+def _link(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
+    """The message, penalised RSS and log-determinant of all the rows, and the message entering each chunk."""
+
+    def step(state: tuple, item: tuple[Summary, Product]) -> tuple[tuple, Message]:
+        (entering, squares, log_det), (chunk, determinant) = state, item
+        (a, u, m, c, v), *growths = entering.blur(chunk.noise)
+        f, g = chunk.f, chunk.g
+        chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
+        chunk, _, _ = chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)
+        log_det += determinant.log() + jnp.log(growths[0] * growths[1])
+        return (chunk.message, squares + chunk.squares, log_det), entering
+
+    return jax.lax.scan(step, _filled((Message(), 0.0, 0.0), q), _summarize(rows, q), reverse=True)
+
+
+def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
+    """The penalised RSS, and log|I + WK| + log|Xᵀ(W⁻¹ + K)⁻¹X| for the process's covariance K."""
+    (message, squares, log_det), _ = _link(rows, q)
+    return squares, log_det + jnp.log(message.a * message.c)
+
+
+def from_the_right(rows: Rows, q: Array) -> Message:
+    """At each row, the message of the rows after it."""
+
+    def step(message: Message, row: Rows) -> tuple[Message, Message]:
+        return message.observe(row.weights, row.y).back(row.gaps, q), message
+
+    return jax.lax.scan(step, _link(rows, q)[1], rows, reverse=True)[1]
+
+
+def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
+    """At each row, the message of the rows before it, as seen in a mirror, and of the rows after it."""
+    gaps = rows.gaps
+    following = jnp.concatenate([gaps[1:], jnp.append(gaps[0, 1:], 0)[None]])
+    mirrored = jax.tree.map(jnp.flip, rows._replace(gaps=following))
+    # One loop serves both directions, so that it compiles once.
+    both = jax.vmap(from_the_right, (1, None), 1)(
+        jax.tree.map(lambda *pair: jnp.stack(pair, 1), mirrored, rows), q
+    )
+    return Message(*(jnp.flip(part[:, 0]) for part in both)), Message(*(part[:, 1] for part in both))

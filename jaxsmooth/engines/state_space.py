@@ -1,0 +1,241 @@
+"""The cubic smoothing spline in O(n), from the filters in `kalman`.
+
+They work in units in which x spans (0, 1) and the mean weight is 1, on the residuals from a line.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxsmooth.basis import ratio
+from jaxsmooth.engines import kalman
+from jaxsmooth.engines.export import to_ppoly
+from jaxsmooth.engines.kalman import Message, Rows
+from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import block_length, pytree
+
+# In those units this λ interpolates x that differ in the last bit, and still dwarfs the flat prior.
+_LEAST_LAM = 1e-55
+
+
+class Frame(NamedTuple):
+    lower: Array  # the ends of the data with positive weight
+    upper: Array
+    centre: Array  # the weighted mean of x
+    width: Array
+    weight: Array
+
+    def inside(self, x: Array) -> Array:
+        # jnp.clip would halve the derivative at the ends.
+        return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
+
+    def centred(self, x: Array) -> Array:
+        return (x - self.centre) / self.width
+
+
+class Response(NamedTuple):
+    line: Array  # its height at the centre, and its slope
+    residuals: Array  # folded
+
+
+def _fold(values: Array) -> Array:
+    """Rows as a (steps, chunks) array. A CPU wants chunks that fit its cache, and a GPU few steps."""
+    chunks = 2 ** max(0, round(math.log2(len(values)) / 2) + (-1 if jax.default_backend() == "cpu" else 0))
+    return jnp.pad(values, (0, -len(values) % chunks)).reshape(chunks, -1).T
+
+
+@pytree
+class SplineCurve(Curve):
+    """The posterior at any x, from the messages of the rows on either side."""
+
+    frame: Frame
+    line: Array
+    q: Array
+    x: Array
+    rows: Rows
+    before: Message
+    after: Message
+
+    def sides(self, x: Array) -> tuple[Message, Message]:
+        """What the data to the left, seen in a mirror, and to the right say about the state at x."""
+        index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
+
+        def side(messages: Message, index: Array) -> Message:
+            chunk, step = jnp.divmod(index, len(self.rows.y))
+            message, row = jax.tree.map(lambda part: part[step, chunk], (messages, self.rows))
+            gap = (self.x[index] - x) / self.frame.width
+            return message.observe(row.weights, row.y).back(gap if messages is self.after else -gap, self.q)
+
+        return side(self.before, index - 1), side(self.after, index)
+
+    def __call__(self, x: Array, deriv: int) -> Array:
+        frame, inside = self.frame, self.frame.inside(x)
+        left, right = self.sides(inside)
+        state = right.join(left.mirrored())
+        height, slope = state.height((x - inside) / frame.width)[0], state.v
+        if deriv == 0:
+            return self.line[0] + (self.line[1] * frame.centred(x) + height)
+        if deriv == 1:
+            return (self.line[1] + slope) / frame.width
+
+        # −λf″ is either side's pull on the slope. The side that pulls less stiffly rounds less.
+        def pull(side: Message, slope: Array) -> Array:
+            return side.a * side.u * (height + side.u * slope - side.m) + side.c * (slope - side.v)
+
+        softer = left.a * jnp.abs(left.u) + left.c < right.a * jnp.abs(right.u) + right.c
+        bend = -self.q * jnp.where(softer, pull(left, -slope), pull(right, slope)) / frame.width**2
+        return jnp.where(x == inside, bend, 0)
+
+    def to_scipy(self) -> Any:
+        breaks = np.unique(self.x)
+
+        def derivative(x: Array, deriv: int) -> Any:
+            if deriv < 3:
+                return _evaluate(self, x, deriv)
+            return np.concatenate([[0], np.diff(_evaluate(self, breaks, 2)) / np.diff(breaks), [0]])
+
+        return to_ppoly(derivative, breaks, 3)
+
+
+_evaluate = jax.jit(SplineCurve.__call__, static_argnums=2)
+
+
+@pytree
+class StateSpaceProblem(Problem):
+    frame: Frame
+    gaps: Array  # folded
+    weights: Array  # folded
+    spread: Array  # Σ w (x − centre)²
+    span: Array
+
+    def respond(self, y: Array) -> Response:
+        # The spline keeps any line, so the line taken out needs no derivative.
+        frame, weights = self.frame, self.design.weights / self.frame.weight
+        x = frame.centred(frame.inside(self.design.x))
+        origin = stop_gradient(y[jnp.argmax(weights)])
+        y = y - origin
+        sums = stop_gradient(jnp.stack([weights @ y / self.design.n, (weights * x) @ y / self.spread]))
+        return Response(sums.at[0].add(origin), _fold(y - sums[0] - sums[1] * x))
+
+    @property
+    def _rows(self) -> Rows:
+        return Rows(self.gaps, self.weights, self.response.residuals)
+
+    def _q(self, lam: Array) -> Array:
+        lam = lam / self.frame.weight / self.frame.width**3
+        return 1 / (jnp.minimum(lam, 1e60) + _LEAST_LAM)
+
+    def _likelihood(self, q: Array) -> tuple[Array, Array]:
+        squares, log_det = kalman.likelihood(self._rows, q)
+        weight = jnp.sum(self.weights)
+        return squares * self.frame.weight, log_det - jnp.log(weight * self.spread)
+
+    def likelihood(self, value: Array) -> tuple[Array, Array]:
+        squares, log_det = self._likelihood(self._q(value))
+        return squares, jnp.where(value == 0, jnp.inf, log_det)
+
+    def totals(self, value: Array) -> Totals:
+        # With Q the penalised RSS and D the log-determinant, RSS = Q + q dQ/dq and df = 2 + q dD/dq.
+        q = self._q(value)
+        (squares, log_det), changes = jax.jvp(self._likelihood, (q,), (q,))
+        return Totals(jnp.maximum(squares + changes[0], 0), 2 + changes[1], squares, log_det)
+
+    def curve(self, value: Array) -> SplineCurve:
+        q = self._q(value)
+        before, after = kalman.from_both_sides(self._rows, q)
+        x, line = self.frame.inside(self.design.x), self.response.line
+        return SplineCurve(frame=self.frame, line=line, q=q, x=x, rows=self._rows, before=before, after=after)
+
+    def _left_out(self, value: Array) -> Message:
+        """At each row, what all the other rows say."""
+        before, after = kalman.from_both_sides(self._rows, self._q(value))
+        return after.join(before.mirrored())
+
+    def _unfold(self, values: Array) -> Array:
+        return values.T.ravel()[: len(self.design.weights)]
+
+    def fitted(self, value: Array) -> Array:
+        x, frame, line = self.design.x, self.frame, self.response.line
+        state = self._left_out(value).observe(self.weights, self.response.residuals)
+        height = self._unfold(state.height(_fold((x - frame.inside(x)) / frame.width))[0])
+        return line[0] + (line[1] * frame.centred(x) + height)
+
+    def leverage(self, value: Array) -> Array:
+        odds = self.weights * self._left_out(value).height()[1]
+        return self._unfold(odds / (1 + odds))
+
+    def left_out_residuals(self, value: Array) -> Array:
+        mean, variance = self._left_out(value).height()
+        exists = (self.design.level_count > 2) | (self.weights * variance < 1e-3 / EPS)
+        return self._unfold(jnp.where(exists, self.response.residuals - mean, jnp.inf))
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        if deriv > 1:
+            raise ValueError(
+                "The smoothing spline's second derivative has no standard error, because its model gives it "
+                "infinite variance. Use PSpline(degree=5, order=3), or deriv=0 or 1."
+            )
+        frame, inside = self.frame, self.frame.inside(x)
+        left, right = self.curve(value).sides(inside)
+        state = right.join(left.mirrored())
+        variance = 1 / state.c / frame.width**2 if deriv else state.height((x - inside) / frame.width)[1]
+        return variance / frame.weight
+
+    def df_limits(self) -> tuple[Array, Array]:
+        return jnp.asarray(2.0), self.design.level_count * 1.0
+
+    def log_span(self) -> tuple[Array, Array]:
+        return self.span[0], self.span[1]
+
+    def log_guess(self, df: Array) -> Array:
+        # On even x, df − 1 ≈ (n/λ)^¼ / √8 until it nears the number of distinct x.
+        room = 1 - (df - 2) / (self.design.level_count - 1.9)
+        return jnp.log(
+            self.frame.weight * self.frame.width**3 * self.design.n * room**2 / (64 * (df - 1) ** 4)
+        )
+
+    @property
+    def scan_size(self) -> int:
+        rows = self.design.weights.shape[-1]
+        return 96 if rows <= 256 else 36 if rows <= 16384 else 24
+
+    @property
+    def totals_block_size(self) -> int:
+        return block_length(128 * self.gaps.shape[-1])
+
+
+def prepare(smoother: Smoother, design: Design) -> StateSpaceProblem:
+    levels, count = design.levels, design.level_count
+    lower, upper = levels[0], levels[count - 1]
+    width, weight = stop_gradient((upper - lower, design.mean_weight))
+    weights = design.weights / weight
+    frame = Frame(lower, upper, lower, width, weight)
+    x = frame.inside(design.x)
+    offset = weights @ frame.centred(x) / jnp.sum(weights)
+    distances = frame.centred(x) - offset
+
+    # Bounds on the trace of the prior covariance and of its inverse, by which df leaves its limits.
+    steps = jnp.where(levels[1:] < jnp.inf, jnp.diff(levels) / width, 0)
+    stiffness = 48 * jnp.sum(ratio(1.0, steps**3)) / jnp.min(jnp.where(weights > 0, weights, jnp.inf))
+    span = jnp.stack(
+        [
+            jnp.maximum(DF_MARGIN / stiffness, 1e5 * _LEAST_LAM),
+            weights @ jnp.abs(distances) ** 3 / 3 / DF_MARGIN,
+        ]
+    )
+    return StateSpaceProblem(
+        smoother=smoother,
+        design=design,
+        status=flag(count < 2, Status.TOO_FEW_X),
+        frame=frame._replace(centre=stop_gradient(lower + offset * width)),
+        gaps=_fold(jnp.diff(x, prepend=x[:1]) / width),
+        weights=_fold(weights),
+        spread=weights @ distances**2,
+        span=stop_gradient(jnp.log(span) + jnp.log(weight) + 3 * jnp.log(width)),
+    )
