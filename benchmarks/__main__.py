@@ -5,10 +5,10 @@ import subprocess
 
 import jax
 
-from benchmarks import splines
+from benchmarks import several, splines
 from benchmarks.harness import Job, installed, measure
 
-JOBS = splines.JOBS
+JOBS = splines.JOBS | several.JOBS
 
 
 def report(job: Job, peers: bool) -> None:

@@ -9,17 +9,23 @@ from jaxsmooth.fitting import fit, prepare
 from jaxsmooth.result import Fit
 from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
 from jaxsmooth.search import Descent, Grid
+from jaxsmooth.smoothers.adaptive import AdaptiveSpline
+from jaxsmooth.smoothers.additive import Additive, Linear
 from jaxsmooth.smoothers.local import LocalAverage, LocalPolynomial, NadarayaWatson
 from jaxsmooth.smoothers.penalized import Penalized
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
+from jaxsmooth.smoothers.tensor import Tensor
 from jaxsmooth.status import Status
 
 __all__ = [
+    "AdaptiveSpline",
+    "Additive",
     "Descent",
     "Fit",
     "Grid",
+    "Linear",
     "LocalAverage",
     "LocalPolynomial",
     "NadarayaWatson",
@@ -29,6 +35,7 @@ __all__ = [
     "Regressogram",
     "SmoothingSpline",
     "Status",
+    "Tensor",
     "aicc",
     "basis",
     "cv",

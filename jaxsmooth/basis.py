@@ -4,6 +4,7 @@ Every basis continues as a straight line beyond its bounds.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +27,14 @@ def quantile_knots(x: ArrayLike, count: int, weights: ArrayLike | None = None) -
     return level_quantiles(levels, jnp.sum(levels < jnp.inf), count)
 
 
-def level_quantiles(levels: Array, level_count: Array, count: int) -> Array:
-    """The same quantiles, of the first `level_count` entries of an ascending array."""
+def level_quantiles(levels: Array, level_count: Array, count: Any, size: int | None = None) -> Array:
+    """The same quantiles, of the first `level_count` entries of an ascending array.
+
+    A traced count needs the `size` of the result, whose further entries repeat the last level.
+    """
+    steps = jnp.minimum(np.arange(1, (count if size is None else size) + 1), count + 1)
     # Whole-number arithmetic puts a knot exactly on a level wherever it belongs there.
-    below, remainder = jnp.divmod(np.arange(1, count + 1) * (level_count - 1), count + 1)
+    below, remainder = jnp.divmod(steps * (level_count - 1), count + 1)
     left, right = levels[below], levels[below + (remainder > 0)]
     return left + (right - left) * (remainder / (count + 1))
 
@@ -46,6 +51,27 @@ def even_sequence(count: int, bounds: Bounds, degree: int) -> Array:
     lower, upper = jnp.asarray(bounds, float)
     steps = np.arange(-degree, count + degree + 2)
     return jnp.where(steps == count + 1, upper, lower + (upper - lower) * (steps / (count + 1)))
+
+
+def cyclic_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
+    """Interior knots and bounds, continued past both bounds as if they repeated."""
+    breaks = knot_sequence(knots, bounds, 0)
+    turns, index = np.divmod(np.arange(-degree, len(breaks) + degree), len(breaks) - 1)
+    sequence = breaks[index] + turns * (breaks[-1] - breaks[0])
+    return sequence.at[degree + len(breaks) - 1].set(breaks[-1])
+
+
+def wrap(x: Array, bounds: Bounds) -> Array:
+    """x moved by whole periods to lie inside the bounds."""
+    lower, upper = jnp.asarray(bounds, float)
+    moved = x - jnp.floor((x - lower) / (upper - lower)) * (upper - lower)
+    # Rounding can leave it just outside. Clipping the value alone keeps its derivative.
+    return jax.lax.stop_gradient(jnp.clip(moved, lower, upper)) + (moved - jax.lax.stop_gradient(moved))
+
+
+def row_products(left: Array, right: Array) -> Array:
+    """Every product of a column of one basis matrix with a column of another: the basis of a surface."""
+    return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
 
 
 def ratio(top: Array | float, bottom: Array) -> Array:
@@ -87,6 +113,15 @@ def _bspline(x: ArrayLike, sequence: Array, degree: int, deriv: int) -> Array:
         evaluate(inside, sequence, degree, deriv), evaluate(inside, sequence, degree, 1), beyond, deriv
     )
     return jnp.where(jnp.all(jnp.diff(sequence) >= 0), values, jnp.nan)
+
+
+@definition("degree", "deriv")
+def periodic(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0) -> Array:
+    """B-splines that repeat beyond the bounds, or a derivative: shape (n, K + 1) for K interior knots."""
+    x = wrap(jnp.atleast_1d(jnp.asarray(x, float)), bounds)
+    values = evaluate(x, cyclic_sequence(knots, bounds, degree), degree, deriv)
+    cycle = values.shape[1] - degree
+    return values @ np.eye(cycle)[np.arange(cycle + degree) % cycle]
 
 
 @definition("degree", "deriv")

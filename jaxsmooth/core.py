@@ -67,7 +67,8 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
 
     def one(problem: Problem, search: Search) -> Choice:
         choice = search.choose(problem, criterion)
-        status = jnp.maximum(choice.status, flag(~problem.smoother.admits(choice.value), Status.BAD_VALUE))
+        valid = jnp.all(problem.smoother.admits(choice.value))
+        status = jnp.maximum(choice.status, flag(~valid, Status.BAD_VALUE))
         status = jnp.maximum(status, problem.objection(choice.value))
         if not isinstance(search, Given | TargetDf):
             status = jnp.maximum(status, problem.frozen().advice(jax.lax.stop_gradient(choice.value)))
@@ -90,11 +91,12 @@ def read(
     """
 
     def one(problem: Problem, value: Array) -> Any:
-        good = (problem.status < FIRST_FAILURE) & problem.smoother.admits(value)
+        good = (problem.status < FIRST_FAILURE) & jnp.all(problem.smoother.admits(value))
         # A product, unlike `where`, also makes the derivatives NaN.
         mark = jnp.where(good, 1.0, jnp.nan)
         return jax.tree.map(lambda result: result * mark, function(problem, value, *arrays, *options))
 
-    ndim = max(problem.status.ndim, value.ndim)
-    problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value.ndim)
+    value_axes = value.ndim - len(problem.value_shape)
+    ndim = max(problem.status.ndim, value_axes)
+    problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
     return map_batch(one, ndim, problem, value, block=problem.block_size)

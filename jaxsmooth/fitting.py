@@ -1,6 +1,7 @@
 """The two verbs: `fit` and `prepare`."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.data import Layout, arrange
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.search import Descent, Given, Grid, NearestDf, Scan, ScanSteps, Search, TargetDf
+from jaxsmooth.search import Descent, Given, Grid, NearestDf, Newton, Scan, ScanSteps, Search, TargetDf
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.trees import map_fields
@@ -88,13 +89,18 @@ def _prepare(
         shapes[smoother.tuned if name == "value" else name] = array.shape[: array.ndim - own]
         return array
 
-    records: list[Any] = [map_fields(note_shape, record) for record in (smoother.with_value(None), search)]
+    def map_arrays(function: Callable[[str, Any, int], Any]) -> tuple[Smoother, Search]:
+        extra = len(smoother.value_shape)  # a search's arrays hold values, with those values' axes
+        return (
+            map_fields(function, smoother.with_value(None)),
+            map_fields(lambda name, array, own: function(name, array, own + extra), search),
+        )
+
+    records = map_arrays(note_shape)
     shape = arrays.batch_shape(shapes)
     if shape:
-        records = [
-            map_fields(lambda _, array, own: arrays.as_batch(array, own, len(shape)), r) for r in records
-        ]
-    data, layout = arrange(x, y, weights, smoother.sorts, len(shape))
+        records = map_arrays(lambda _, array, own: arrays.as_batch(array, own, len(shape)))
+    data, layout = arrange(x, y, weights, smoother, len(shape))
     may_agree = arrays.is_traced(data) and y.size > len(x) and not shapes.get("weights")
     if not arrays.is_traced(data) and data.y.size > 2**14:
         data = jax.device_put(data)  # small arrays travel faster as plain arguments
@@ -114,9 +120,14 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
     if df is not None:
         if len(given) > 1:
             raise ValueError(f"`df` fixes `{smoother.tuned}`, so {given[0]} would be ignored. Leave one out.")
+        if smoother.value_shape:
+            raise ValueError(
+                f"One `df` cannot fix the λ of each penalty of {type(smoother).__name__}. "
+                "Give `lam`, or leave `df` out to have them chosen."
+            )
         return (NearestDf if smoother.stepwise else TargetDf)(df=arrays.as_floats(df, "df").copy())
     if search is None:
-        return ScanSteps() if smoother.stepwise else Scan()
+        return ScanSteps() if smoother.stepwise else Newton() if smoother.value_shape else Scan()
     if isinstance(search, Descent) and smoother.stepwise:
         raise ValueError(
             f"The score of {smoother!r} is a step function of `{smoother.tuned}`, so Descent has no slope to "
@@ -127,7 +138,7 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
 
     def read(name: str, values: Any, ndim: int) -> Any:
         values = arrays.read_value(values, smoother, name)
-        if ndim and (values.ndim != ndim or values.size == 0):
+        if ndim and (values.ndim != ndim + len(smoother.value_shape) or values.size == 0):
             raise ValueError(
                 f"`{name}` has shape {values.shape}. Give Grid a list of values of `{smoother.tuned}`."
             )
@@ -161,9 +172,9 @@ def _report(status: jax.Array, problem: Problem) -> None:
         return
     if codes.min() >= FIRST_FAILURE:
         cause = Status(codes.flat[0])
-        detail = ""
+        first = jax.tree.map(lambda leaf: leaf[(0,) * codes.ndim], problem)
+        detail = first.explain(cause)
         if cause == Status.DF_UNREACHABLE:
-            first = jax.tree.map(lambda leaf: leaf[(0,) * codes.ndim], problem)
             detail = " Those are {:g} and {:g}.".format(*first.df_limits())
         raise ValueError(cause.message + detail)
     for code in np.unique(codes[codes > 0]):

@@ -1,5 +1,7 @@
 """Roughness penalties as matrices: the penalty on coefficients c is cᵀPc."""
 
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -21,7 +23,16 @@ def derivative(knots: ArrayLike, bounds: basis.Bounds, degree: int = 3, order: i
     return root.T @ root
 
 
-def derivative_root(knots: ArrayLike, bounds: basis.Bounds, degree: int, order: int) -> Array:
+@definition("degree", "order")
+def periodic(knots: ArrayLike, bounds: basis.Bounds, degree: int = 3, order: int | None = None) -> Array:
+    """The same integral over one period, for `basis.periodic`."""
+    root = derivative_root(knots, bounds, degree, min(2, degree) if order is None else order, basis.periodic)
+    return root.T @ root
+
+
+def derivative_root(
+    knots: ArrayLike, bounds: basis.Bounds, degree: int, order: int, columns: Callable = basis.bspline
+) -> Array:
     """E with EᵀE the derivative penalty, by Gauss–Legendre quadrature in each interval."""
     require_count(order, "order", 0)
     if order > degree:
@@ -31,7 +42,7 @@ def derivative_root(knots: ArrayLike, bounds: basis.Bounds, degree: int, order: 
     nodes, weights = np.polynomial.legendre.leggauss(degree - order + 1)
     half = jnp.diff(breaks)[:, None] / 2
     x = (breaks[:-1, None] + half * (nodes[None] + 1)).ravel()
-    values = basis.bspline(x, breaks[1:-1], (breaks[0], breaks[-1]), degree, order)
+    values = columns(x, breaks[1:-1], (breaks[0], breaks[-1]), degree, order)
     return jnp.sqrt(half * weights[None]).reshape(-1, 1) * values
 
 
@@ -50,6 +61,31 @@ def ridge(count: int, degree: int = 3) -> Array:
     require_count(count, "count", 0)
     require_count(degree, "degree", 0)
     return jnp.diag((jnp.arange(degree + 1 + count) > degree).astype(float))
+
+
+def tensor(penalties: Sequence[ArrayLike], integrals: Sequence[ArrayLike]) -> list[Array]:
+    """Each margin's penalty, integrated over the other margins, for `basis.row_products`.
+
+    `integrals` holds each margin's ∫bᵢbⱼ, which is its `derivative` or `periodic` penalty of order 0.
+    """
+    return [reduce(jnp.kron, [*integrals[:j], own, *integrals[j + 1 :]]) for j, own in enumerate(penalties)]  # type: ignore[misc]
+
+
+def adaptive(knots: ArrayLike, bounds: basis.Bounds, count: int = 5) -> list[Array]:
+    """`count` penalties for the cubic `basis.bspline`, with Σ λⱼPⱼ = ∫λ(x)f″² by the trapezoid rule.
+
+    The rule uses the knots and bounds. λ(x) runs linearly in their rank, through evenly spaced λⱼ.
+    """
+    bends = basis.bspline(basis.knot_sequence(knots, bounds, 0), knots, bounds, deriv=2)
+    return [bends.T @ (row[:, None] * bends) for row in adaptive_weights(knots, bounds, count)]
+
+
+def adaptive_weights(knots: ArrayLike, bounds: basis.Bounds, count: int) -> Array:
+    """Each of those penalties' weights on f″² at the knots and bounds."""
+    ends = basis.knot_sequence(knots, bounds, 1)
+    place = jnp.minimum(np.arange(len(ends) - 2) / jnp.sum(ends[1:] < ends[-1]), 1) * (count - 1)
+    shares = 1 - jnp.abs(place[None] - np.arange(count)[:, None])
+    return jnp.where(shares > 1e-9, shares, 0) * (ends[2:] - ends[:-2])[None] / 2
 
 
 class Split(NamedTuple):

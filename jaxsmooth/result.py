@@ -141,10 +141,22 @@ class Fit:
         """The coefficients of the basis functions, for a smoother that has them."""
         return self._read(_coef)
 
-    def _check_deriv(self, deriv: int) -> None:
+    @property
+    def terms(self) -> tuple["Fit", ...]:
+        """The fit of each term of an additive model."""
+        from jaxsmooth.terms import Term  # a subclass
+
+        shared: dict[str, Any] = {"choice": self.choice, "layout": self.layout, "method": self.method}
+        return tuple(Term(problem=view, index=j, **shared) for j, view in enumerate(self.problem.terms()))
+
+    def _check_deriv(self, deriv: Any) -> None:
         smoother: Smoother = self.problem.smoother
-        require_count(deriv, "deriv", 0)
-        if deriv > smoother.max_deriv:
+        partial = isinstance(smoother.max_deriv, tuple) and deriv != 0
+        if partial and not (isinstance(deriv, tuple) and np.shape(deriv) == np.shape(smoother.max_deriv)):
+            raise ValueError(f"`deriv` is {deriv}. Give a surface a tuple, with an order for each variable.")
+        for order in deriv if partial else [deriv]:
+            require_count(order, "deriv", 0)
+        if np.any(np.greater(deriv, smoother.max_deriv)):
             raise ValueError(
                 f"`deriv` is {deriv}, but this {type(smoother).__name__} has derivatives up to order "
                 f"{smoother.max_deriv}. Lower `deriv`, or use a smoother of higher degree."

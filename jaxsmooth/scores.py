@@ -18,7 +18,8 @@ def _public(score: Score) -> Score:
         if not isinstance(problem, Problem):
             raise TypeError(f"`problem` must come from jaxsmooth.prepare, not be a {type(problem).__name__}.")
         value = read_value(value, problem.smoother)
-        batch_shape({"problem": problem.status.shape, problem.smoother.tuned: value.shape})
+        axes = value.shape[: value.ndim - len(problem.value_shape)]
+        batch_shape({"problem": problem.status.shape, problem.smoother.tuned: axes})
         return core.read(score, problem, value)
 
     return checked

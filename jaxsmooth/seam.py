@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import block_length, map_blocks, pytree
+from jaxsmooth.trees import Several, block_length, map_blocks, pytree
 
 EPS = float(jnp.finfo("float64").eps)
 # The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
@@ -27,7 +27,9 @@ class Design:
 
     x: Array  # (n,) or (n, p), finite, and ascending if the smoother `sorts`
     weights: Array  # (n,)
-    levels: Array  # (n,): the distinct x of positive weight, ascending, then +inf; empty for a matrix
+    # (n,): the distinct x of positive weight, ascending, then +inf. For a matrix x it is (p, n) if the
+    # smoother works `by_column`, and else empty.
+    levels: Array
     level_count: Array
     n: Array  # rows with positive weight
     mean_weight: Any = 1.0  # over those rows
@@ -143,6 +145,22 @@ class Problem(ABC):
         """The same problem for a search, which differentiates in the tuned value alone."""
         return jax.lax.stop_gradient(self)
 
+    def near(self, value: Array) -> Self:
+        """A frozen problem whose scores need be right only to second order about this value."""
+        return self
+
+    def terms(self) -> tuple["Problem", ...]:
+        """A view of each term of a sum. Unlike the other methods, it also takes a batch."""
+        raise AttributeError(f"{type(self.smoother).__name__} has no terms. Only Additive does.")
+
+    def explain(self, status: Status) -> str:
+        """Where the cause of a status lies, to follow its message."""
+        return ""
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.smoother.value_shape
+
     def advice(self, value: Array) -> Array:
         """A status that warns about a tuned value."""
         return flag(False, Status.OK)
@@ -185,6 +203,7 @@ class Smoother(ABC):
     sorts: ClassVar[bool] = False  # whether it needs x in ascending order
     whole: ClassVar[bool] = False  # whether its values are whole numbers
     x_ndim: ClassVar[int] = 1
+    by_column: ClassVar[bool] = False  # whether it needs the levels of each column of a matrix x
     valid_values: ClassVar[str] = "It must be 0 or more."
 
     def admits(self, value: Any) -> Any:
@@ -208,12 +227,17 @@ class Smoother(ABC):
         return self.whole
 
     @property
-    def max_deriv(self) -> int:
+    def max_deriv(self) -> int | tuple[int, ...]:
         return 0
 
     @property
     def value(self) -> Any:
         return getattr(self, self.tuned)
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """The shape of one curve's value: (), or (J,) where several are tuned together."""
+        return ()
 
     def with_value(self, value: Any) -> Self:
         return dataclasses.replace(self, **{self.tuned: value})  # type: ignore[type-var]
@@ -222,6 +246,8 @@ class Smoother(ABC):
         """The call that builds it, without defaults, and with large arrays given by shape."""
 
         def show(value: Any) -> str:
+            if isinstance(value, Several):
+                return f"[{', '.join(map(show, value))}]"
             if not isinstance(value, Array | np.ndarray) or isinstance(value, jax.core.Tracer):
                 return repr(value)
             if value.size > 4:

@@ -25,12 +25,13 @@ class Status(IntEnum):
     UNDETERMINED = 12
     BAD_KNOTS = 13
     BAD_BOUNDS = 14
-    TOO_FEW_X = 15
-    BAD_RANK = 16
-    BAD_PENALTY = 17
-    BAD_VALUE = 18
-    BAD_WEIGHTS = 19
-    INFINITE_DATA = 20
+    BAD_PERIOD = 15
+    TOO_FEW_X = 16
+    BAD_RANK = 17
+    BAD_PENALTY = 18
+    BAD_VALUE = 19
+    BAD_WEIGHTS = 20
+    INFINITE_DATA = 21
 
     @property
     def message(self) -> str:
@@ -63,6 +64,7 @@ _MESSAGES = {
         "Sort them, drop those outside, or widen `bounds`."
     ),
     Status.BAD_BOUNDS: "`bounds` must be two finite numbers, the lower first.",
+    Status.BAD_PERIOD: "`period` must be positive and finite, and any `bounds` must lie one period apart.",
     Status.TOO_FEW_X: (
         "`x` has too few distinct values with a known y and a positive weight to define a curve. "
         "Add data at other x."

@@ -32,13 +32,30 @@ class Count(int):
     """A whole number that stays static in a field that may also hold an array."""
 
 
+class Several(tuple):
+    """The entries of a field that holds several arrays or records, some of which may be None."""
+
+
+jax.tree_util.register_pytree_node(
+    Several, lambda items: (tuple(items), None), lambda _, items: Several(items)
+)
+
+
 def map_fields(function: Callable[[str, Any, int], Any], record: T) -> T:
     """Replace each `traced` field that holds data with function(name, value, ndim)."""
-    changes = {}
-    for field in dataclasses.fields(record):  # type: ignore[arg-type]
-        value = getattr(record, field.name)
-        if "ndim" in field.metadata and value is not None and not isinstance(value, Count):
-            changes[field.name] = function(field.name, value, field.metadata["ndim"])
+
+    def visit(name: str, value: Any, ndim: int) -> Any:
+        if isinstance(value, Several):
+            return Several(visit(f"{name}[{i}]", item, ndim) for i, item in enumerate(value))
+        if dataclasses.is_dataclass(value):
+            return map_fields(lambda inner, *rest: function(f"{name}.{inner}", *rest), value)
+        return value if value is None or isinstance(value, Count) else function(name, value, ndim)
+
+    changes = {
+        field.name: visit(field.name, getattr(record, field.name), field.metadata["ndim"])
+        for field in dataclasses.fields(record)  # type: ignore[arg-type]
+        if "ndim" in field.metadata
+    }
     return dataclasses.replace(record, **changes)  # type: ignore[type-var]
 
 

@@ -1,6 +1,8 @@
 """The smoothers that the shared suite runs. A new one joins with a line in CASES."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,10 +19,16 @@ class Case(NamedTuple):
     smooth: bool = True  # whether the fit is differentiable in x and in the tuned value
 
 
-def dense_pspline(x, smoother, weights):
+def spline_matrices(x, smoother):
+    """The basis at x and the penalty, without λ, of a filled-in PSpline."""
     knots, bounds, degree = smoother.knots, smoother.bounds, smoother.degree
     order = min(2, degree) if smoother.order is None else smoother.order
-    if smoother.basis == "truncated":
+    if smoother.period is not None:
+        basis, penalty = (
+            js.basis.periodic(x, knots, bounds, degree),
+            js.penalty.periodic(knots, bounds, degree, order),
+        )
+    elif smoother.basis == "truncated":
         basis, penalty = js.basis.truncated(x, knots, bounds, degree), js.penalty.ridge(len(knots), degree)
     elif smoother.penalty == "difference":
         basis = js.basis.bspline(x, knots, bounds, degree)
@@ -30,7 +38,54 @@ def dense_pspline(x, smoother, weights):
             js.basis.bspline(x, knots, bounds, degree),
             js.penalty.derivative(knots, bounds, degree, order),
         )
-    return js.dense.penalized(basis, penalty, smoother.lam, weights)
+    return basis, penalty
+
+
+def dense_pspline(x, smoother, weights):
+    return js.dense.penalized(*spline_matrices(x, smoother), smoother.lam, weights)
+
+
+def tensor_matrices(x, smoother):
+    """The basis at x and the penalty, with its λ, of a filled-in Tensor."""
+    margins = smoother.margins
+    bases, penalties = zip(*map(spline_matrices, x.T, margins), strict=True)
+    integrals = [spline_matrices(x[:, 0], dataclasses.replace(m, order=0))[1] for m in margins]
+    penalties = js.penalty.tensor(penalties, integrals)
+    return reduce(js.basis.row_products, bases), sum(
+        m.lam * p for m, p in zip(margins, penalties, strict=True)
+    )
+
+
+def dense_tensor(x, smoother, weights):
+    return js.dense.penalized(*tensor_matrices(x, smoother), 1.0, weights)
+
+
+def additive_matrices(x, smoother):
+    """Each term's basis at x, and its penalty with its λ."""
+    columns = iter(x.T)
+    for term in smoother.terms:
+        if isinstance(term, js.Tensor):
+            yield tensor_matrices(np.column_stack([next(columns) for _ in term.margins]), term)
+        elif isinstance(term, js.Linear):
+            yield np.vander(np.asarray(next(columns)), 2), np.zeros((2, 2))
+        else:
+            basis, penalty = spline_matrices(next(columns), term)
+            yield basis, term.lam * penalty
+
+
+def dense_additive(x, smoother, weights):
+    return js.dense.additive(*zip(*additive_matrices(x, smoother), strict=True), weights)
+
+
+def dense_adaptive(x, smoother, weights):
+    bounds = smoother.bounds
+    knots = smoother.knots[smoother.knots < bounds[1]]
+    penalties = js.penalty.adaptive(knots, bounds, smoother.penalties)
+    return js.dense.penalized(js.basis.bspline(x, knots, bounds), penalties, smoother.lam, weights)
+
+
+def two_variables(x):
+    return jnp.stack([x, jnp.sin(40 * x)], axis=1)
 
 
 def dense_penalized(x, smoother, weights):
@@ -60,6 +115,11 @@ CASES = {
         js.Regressogram(), 6, lambda x, s, w: js.dense.regressogram(x, s.bins, s.bounds, w), smooth=False
     ),
     "Polynomial": Case(js.Polynomial(), 5, lambda x, s, w: js.dense.polynomial(x, s.degree, w)),
+    "Additive": Case(js.Additive([js.PSpline(knots=8)] * 2), [1e-3, 0.1], dense_additive, two_variables),
+    "Tensor": Case(
+        js.Tensor([js.PSpline(knots=3), js.PSpline(knots=1)]), [1e-3, 0.1], dense_tensor, two_variables
+    ),
+    "AdaptiveSpline": Case(js.AdaptiveSpline(), [1e-3, 1e-4, 1e-2, 1e-3, 0.1], dense_adaptive),
 }
 
 

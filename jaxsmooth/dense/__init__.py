@@ -6,9 +6,10 @@ They take O(n²) memory. Use them to learn, to draw L and to check; `jaxsmooth.f
 from jaxsmooth.dense.local import local_average, local_polynomial, nadaraya_watson
 from jaxsmooth.dense.projection import polynomial, regressogram
 from jaxsmooth.dense.scores import cv, df, gcv, rss
-from jaxsmooth.dense.splines import penalized, smoothing_spline
+from jaxsmooth.dense.splines import additive, penalized, smoothing_spline
 
 __all__ = [
+    "additive",
     "cv",
     "df",
     "gcv",

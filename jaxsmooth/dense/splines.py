@@ -1,12 +1,13 @@
 """Smoother matrices of penalised regressions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import block_diag, solve_triangular
 from jax.typing import ArrayLike
 
 from jaxsmooth.basis import bspline, knot_sequence
@@ -19,12 +20,14 @@ from jaxsmooth.status import Status
 @definition("rank")
 def penalized(
     basis: ArrayLike,
-    penalty: ArrayLike,
+    penalty: ArrayLike | Sequence[ArrayLike],
     lam: ArrayLike,
     weights: ArrayLike | None = None,
     rank: int | None = None,
 ) -> Array:
     """L = B(BᵀWB + λP)⁻¹BᵀW, and NaN where that inverse does not exist.
+
+    A list of penalties takes one λ each, and λP is their weighted sum.
 
     Solved as written, a large λ swamps the null space of P. So the null space is separated, and the
     QR factorisation of [√W B; √λ E], with P = EᵀE, brings the system to the identity.
@@ -32,7 +35,10 @@ def penalized(
     basis = jnp.asarray(basis, float)
     require_matrix_size(len(basis), len(basis))
     weights = weights_or_ones(weights, len(basis))
-    parts = split(jnp.asarray(penalty, float), rank)
+    penalty = jnp.asarray(penalty, float)
+    if penalty.ndim == 3:
+        penalty, lam = jnp.tensordot(jnp.asarray(lam, float), penalty, 1), 1.0
+    parts = split(penalty, rank)
     columns, penalty = basis @ parts.coordinates, jnp.minimum(lam, 1e200) * parts.penalty
 
     stacked = jnp.vstack([jnp.sqrt(weights)[:, None] * columns, jnp.diag(jnp.sqrt(jnp.diag(penalty)))])
@@ -74,3 +80,20 @@ def _smoothing_spline(
     stacked = jnp.vstack([scale * columns, jnp.sqrt(jnp.minimum(lam, 1e200)) * root])
     orthogonal, upper = jnp.linalg.qr(stacked)
     return columns @ solve_triangular(upper, (orthogonal[: len(basis)] * scale).T)
+
+
+def additive(
+    bases: Sequence[ArrayLike], penalties: Sequence[ArrayLike], weights: ArrayLike | None = None
+) -> Array:
+    """L for an intercept plus terms that each sum to zero over the data.
+
+    Each term has a basis matrix that spans the constants, and a penalty that includes its λ.
+    """
+    columns, blocks = [jnp.ones((jnp.shape(bases[0])[0], 1))], [jnp.zeros((1, 1))]
+    live = weights_or_ones(weights, len(columns[0])) > 0
+    for basis, penalty in zip(bases, penalties, strict=True):
+        sums = live @ jnp.asarray(basis, float)
+        centred = jnp.linalg.qr(sums[:, None], mode="complete")[0][:, 1:]
+        columns.append(jnp.matmul(basis, centred))
+        blocks.append(centred.T @ penalty @ centred)
+    return penalized(jnp.hstack(columns), block_diag(*blocks), 1.0, weights)

@@ -114,7 +114,7 @@ class Pieces(Basis):
     def _table(self, deriv: int) -> Array:
         return self.values if deriv == 0 else self._tabulate(deriv)
 
-    def _locate(self, x: Array) -> tuple[Array, Array, Array]:
+    def locate(self, x: Array) -> tuple[Array, Array, Array]:
         """The piece that holds each x, and s and t there."""
         breaks = self.breaks
         edges = jnp.where(breaks < breaks[-1], breaks, jnp.inf)  # the upper bound closes the last interval
@@ -131,7 +131,7 @@ class Pieces(Basis):
         """Σ w sᵈ⁻ᵏtᵏ in each piece, in chunks that fit a cache."""
 
         def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            piece, s, t = self._locate(chunk[0])
+            piece, s, t = self.locate(chunk[0])
             part = chunk[1][:, None] * np.ones((1, width))
             for factor in range(degree):
                 part *= jnp.where(factor < np.arange(width)[None], t[:, None], s[:, None])
@@ -151,7 +151,7 @@ class Pieces(Basis):
         return jax.lax.scan(add, jnp.zeros((len(self.values), width)), chunks)[0][:, : degree + 1]
 
     def _polynomial(self, x: Array, table: Array) -> Array:
-        piece, s, t = self._locate(x)
+        piece, s, t = self.locate(x)
         degree, shape = table.shape[1] - 1, (-1,) + (1,) * (table.ndim - 2)
         terms = [
             (s ** (degree - k) * t**k).reshape(shape) * _take(table[:, k], piece) for k in range(degree + 1)

@@ -82,6 +82,11 @@ def read_value(values: Any, smoother: Smoother, name: str | None = None) -> Any:
     """Values of the tuned parameter."""
     name = name or smoother.tuned
     value = as_floats(values, name)
+    if smoother.value_shape and value.shape[-1:] != smoother.value_shape:
+        raise ValueError(
+            f"`{name}` has shape {value.shape}. Give its last axis length {smoother.value_shape[0]}: "
+            "one λ for each penalty that has none of its own."
+        )
     require(smoother.admits(value), value, name, smoother.valid_values)
     return value
 
@@ -101,7 +106,7 @@ def read_smoother(smoother: Any) -> Smoother:
     def read(name: str, values: Any, ndim: int) -> Any:
         array = as_floats(values, name)
         if array.ndim < ndim:
-            advice = " A count must be a Python int, static under jit." if name == "knots" else ""
+            advice = " A count must be a Python int, static under jit." if name.endswith("knots") else ""
             raise ValueError(f"`{name}` has shape {array.shape}. Give it {ndim} axes.{advice}")
         return array.copy()
 

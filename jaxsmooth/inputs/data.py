@@ -100,7 +100,7 @@ def _known(xp: ModuleType, x: Any) -> tuple[Any, Any]:
     return xp.where(known if x.ndim == 1 else known[:, None], x, stand_in[None]), known
 
 
-def arrange(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, batch_ndim: int) -> tuple[Data, Layout]:
     """The core's data, in which every array has `batch_ndim` leading axes."""
     if weights is not None:
         good = ~(weights < 0) & (weights != np.inf)
@@ -108,8 +108,8 @@ def arrange(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[
     if is_traced((x, y, weights)):
         unused = np.zeros(len(x), bool) if weights is None else ~(weights > 0)
         _refuse_infinite(x, y, unused)
-        return _arrange_traced(x, y, weights, sort, batch_ndim)
-    return _arrange_on_host(x, y, weights, sort, batch_ndim)
+        return _arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
+    return _arrange_on_host(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
 
 
 def _refuse_infinite(x: Any, y: Any, unused: Any) -> None:
@@ -120,7 +120,9 @@ def _refuse_infinite(x: Any, y: Any, unused: Any) -> None:
         require(~np.isinf(x) | unused, x, "x", _LEAVE_OUT)
 
 
-def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+def _arrange_on_host(
+    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
+) -> tuple[Data, Layout]:
     n, given_x, observed = len(x), x, None
     x, known = _known(np, x)
     weighted, finite = weights is not None, np.isfinite(y)
@@ -144,21 +146,14 @@ def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) 
 
     count: Any = np.count_nonzero(live, axis=-1)
     if x.ndim == 1:
-        levels = _copy(
-            np.broadcast_to(x[:n], live.shape) if live.all() else np.where(live, x[:n], np.inf),
-            size,
-            np.inf,
-            -1,
-        )
-        if not (sort and live.all()):
-            levels.sort()
-        repeated = levels[..., 1:n] == levels[..., : n - 1]
-        if repeated.any():
-            levels[..., 1:n][repeated] = np.inf
-            levels.sort()
-        level_count: Any = np.count_nonzero(levels < np.inf, axis=-1)
+        levels, level_count = _host_levels(x[:n], live, size, sort)
     else:
-        levels, level_count = np.zeros((*live.shape[:-1], 0)), _count_distinct(np, _keys(np, x), weights > 0)
+        levels, level_count = np.zeros((*live.shape[:-1], 0)), 0
+        if by_column:
+            levels, counts = _host_levels(x[:n].T, live[..., None, :], size, False)
+            level_count = counts.max(axis=-1)
+        if not (by_column and np.all(level_count == count)):  # one column without ties spares the hashing
+            level_count = _count_distinct(np, _keys(np, x), weights > 0)
     tied = np.any(level_count < count)
     distinct_rows = _count_distinct(np, _keys(np, x, y), weights > 0) if tied else count
 
@@ -180,8 +175,23 @@ def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) 
     return data, Layout(size=n, position=position, known=known, observed=observed)
 
 
-@partial(jax.jit, static_argnames=("sort", "batch_ndim"))
-def _arrange_traced(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -> tuple[Data, Layout]:
+def _host_levels(x: Any, live: Any, size: int, ascending: bool) -> tuple[Any, Any]:
+    """Along the last axis, the distinct live values in order, then +inf, and their count."""
+    n, shape = x.shape[-1], np.broadcast_shapes(x.shape, live.shape)
+    levels = _copy(np.broadcast_to(x, shape) if live.all() else np.where(live, x, np.inf), size, np.inf, -1)
+    if not (ascending and live.all()):
+        levels.sort()
+    repeated = levels[..., 1:n] == levels[..., : n - 1]
+    if repeated.any():
+        levels[..., 1:n][repeated] = np.inf
+        levels.sort()
+    return levels, np.count_nonzero(levels < np.inf, axis=-1)
+
+
+@partial(jax.jit, static_argnames=("sort", "by_column", "batch_ndim"))
+def _arrange_traced(
+    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
+) -> tuple[Data, Layout]:
     n = len(x)
     weights = jnp.ones(n) if weights is None else weights
     y, weights = (a[(None,) * (batch_ndim + 1 - a.ndim)] for a in (y, weights))
@@ -207,6 +217,11 @@ def _arrange_traced(x: Any, y: Any, weights: Any, sort: bool, batch_ndim: int) -
             position = jnp.zeros(n, jnp.int32).at[order].set(jnp.arange(n, dtype=jnp.int32))
     else:
         levels, level_count = jnp.zeros((*live.shape[:-1], 0)), _count_distinct(jnp, _keys(jnp, x), live)
+        if by_column:
+            order = jnp.argsort(jax.lax.stop_gradient(x.T))
+            levels, _ = jnp.vectorize(_levels, signature="(n),(n)->(n),()")(
+                with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order]
+            )
 
     # Adding the running count to the keys keeps the sort from being hoisted out of the skipped loop.
     keys = _keys(jnp, x, y)

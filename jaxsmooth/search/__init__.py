@@ -3,6 +3,7 @@
 from jaxsmooth.search.base import Choice, Path, Search
 from jaxsmooth.search.descent import Descent
 from jaxsmooth.search.grid import Grid
+from jaxsmooth.search.newton import Newton
 from jaxsmooth.search.scan import Scan
 from jaxsmooth.search.steps import NearestDf, ScanSteps
 from jaxsmooth.search.target import Given, TargetDf
@@ -13,6 +14,7 @@ __all__ = [
     "Given",
     "Grid",
     "NearestDf",
+    "Newton",
     "Path",
     "Scan",
     "ScanSteps",

@@ -26,6 +26,11 @@ class Path(NamedTuple):
     values: Array
     scores: Array
 
+    def filled(self, count: ArrayLike) -> "Path":
+        """The first `count` entries, and then repeats of the last."""
+        index = jnp.minimum(jnp.arange(len(self.scores)), count - 1)
+        return Path(self.values[index], self.scores[index])
+
 
 class Choice(NamedTuple):
     value: Array
@@ -47,6 +52,21 @@ class Search(ABC):
 
 def score_all(problem: Problem, criterion: Criterion, values: Array) -> Array:
     return map_blocks(partial(criterion.score, problem), values, criterion.block_size(problem))
+
+
+def expand(problem: Problem, criterion: Criterion, t: Array) -> tuple[Array, Array, Array]:
+    """The score at a log value, and the gradient and Hessian of its loss."""
+
+    def loss(t: Array) -> tuple[Array, Array]:
+        score = criterion.score(problem, jnp.exp(t))
+        return criterion.loss(score, problem.n), score
+
+    def gradient(t: Array) -> tuple[Array, tuple[Array, Array]]:
+        slope, score = (jax.grad if t.ndim else jax.jacfwd)(loss, has_aux=True)(t)
+        return slope, (score, slope)
+
+    hessian, (score, slope) = jax.jacfwd(gradient, has_aux=True)(t)
+    return score, slope, hessian
 
 
 def ranked(scores: Array) -> Array:
@@ -94,6 +114,8 @@ def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path
 def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]:
     """The log values, rough then smooth, between which to search. Unless `needed`, the first is a guess."""
     rough, smooth = problem.log_span()
+    if problem.value_shape:  # with several values, that limit is no box: see `too_rough`
+        return rough, smooth
     least, most = problem.df_limits()
     target = most_df(problem)
     inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
@@ -102,6 +124,14 @@ def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]
         problem, target, rough, smooth, inside & needed, jnp.minimum(1e-13 * target**2 + 1e-10, 1e-2)
     )
     return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
+
+
+def too_rough(problem: Problem, value: Array) -> Array:
+    """Whether several values together pass the df at which `log_range` stops a single one."""
+    if not problem.value_shape:
+        return jnp.array(False)
+    most = jnp.maximum(most_df(problem), problem.df_limits()[0] + len(value) * DF_MARGIN)
+    return problem.totals(value).df > most
 
 
 def solve_df(
@@ -131,10 +161,15 @@ def solve_df(
 
 
 def follow_minimum(problem: Problem, criterion: Criterion, t: Array, at_bound: Array) -> Array:
-    """The log value t, moving with the problem as the minimum does, or at a bound as its fixed df does."""
+    """The log value t, moving with the problem as the minimum does.
+
+    At a bound, a single value moves as its fixed df does. Among several, those at a bound stay put.
+    """
     score, captured = jax.closure_convert(criterion.score, problem, t)
 
     def condition(t: Array, problem: Problem, at_bound: Array, captured: list) -> Array:
+        if t.ndim:
+            return jnp.where(at_bound, t, jax.grad(lambda t: score(problem, jnp.exp(t), *captured))(t))
         slope = jax.jacfwd(lambda t: score(problem, jnp.exp(t), *captured))(t)
         return jnp.where(at_bound, problem.totals(jnp.exp(t)).df, slope)
 
@@ -155,4 +190,8 @@ def _follow_root_jvp(condition: Callable[..., Array], primals: tuple, tangents: 
     t, args = follow_root(condition, *primals), primals[1]
     slope = jax.jacfwd(condition)(t, *args)
     _, change = jax.jvp(partial(condition, t), args, tangents[1])
+    if t.ndim:
+        idle = jnp.diag(slope) == 0
+        inverse = jnp.linalg.inv(jnp.where(idle[:, None] | idle[None], jnp.eye(len(t)), slope))
+        return t, jnp.where(idle, 0, -inverse @ change)
     return t, change * jnp.where(slope != 0, -1 / jnp.where(slope != 0, slope, 1), 0)

@@ -14,11 +14,13 @@ from jaxsmooth.search.base import (
     Choice,
     Path,
     Search,
+    expand,
     follow_minimum,
     log_range,
     score_all,
     score_status,
     ties_for_best,
+    too_rough,
 )
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, traced
@@ -44,7 +46,8 @@ class Descent(Search):
         optimizer: Any optax optimiser. The default is `optax.adam(0.1)`. Reuse one object across
             calls, since a new one compiles afresh.
         steps: The most steps to take.
-        start: λ or the bandwidth itself. The default is the best point of a coarse scan.
+        start: λ or the bandwidth itself, shape (J,) for J penalties.
+            The default is the best point of a coarse scan.
     """
 
     optimizer: Any = static(default=None, kw_only=False)
@@ -81,30 +84,52 @@ class Descent(Search):
             return scored_loss(t)[0]
 
         def step(state: tuple) -> tuple:
-            _, count, t, memory, path = state
+            _, count, t, memory, path, _ = state
             (value, score), slope = jax.value_and_grad(scored_loss, has_aux=True)(t)
             update, memory = optimizer.update(slope, memory, t, value=value, grad=slope, value_fn=loss)
-            moving = (n * jnp.abs(slope) > 1e-9) & jnp.isfinite(update) & (count < self.steps)
-            following = jnp.where(moving, jnp.clip(t + update, lower, upper), t)
-            return moving, count + 1, following, memory, path.at[count].set(jnp.stack([t, score]))
+            following = jnp.clip(t + update, lower, upper)
+            walled = too_rough(frozen, jnp.exp(following))
+            moving = jnp.any(n * jnp.abs(slope) > 1e-9) & jnp.all(jnp.isfinite(update)) & (count < self.steps)
+            moving &= ~walled
+            path = Path(path.values.at[count].set(jnp.exp(t)), path.scores.at[count].set(score))
+            return moving, count + 1, jnp.where(moving, following, t), memory, path, walled
 
         if self.start is None:
-            grid = jnp.linspace(smooth, rough, _COARSE)
-            t = grid[jnp.argmax(ties_for_best(score_all(frozen, criterion, jnp.exp(grid))))]
+            t = _coarse_scan(frozen, criterion, rough, smooth)
         else:
             t = jnp.clip(jnp.log(self.start), lower, upper)
-        state = (jnp.array(True), 0, t, optimizer.init(t), jnp.zeros((self.steps + 1, 2)))
-        _, count, t, _, path = jax.lax.stop_gradient(jax.lax.while_loop(lambda state: state[0], step, state))
-        path = path[jnp.minimum(jnp.arange(self.steps + 1), count - 1)]
+        path = Path(jnp.zeros((self.steps + 1, *t.shape)), jnp.zeros(self.steps + 1))
+        state = (jnp.array(True), 0, t, optimizer.init(t), path, jnp.array(False))
+        _, count, t, _, path, walled = jax.lax.stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
 
-        slope, curvature = jax.jvp(jax.jacfwd(loss), (t,), (jnp.ones_like(t),))
-        at_bound = (t == lower) | (t == upper)
-        blocked = ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
+        _, slope, hessian = expand(frozen.near(jnp.exp(t)), criterion, t)
+        curvature = jnp.diag(hessian) if t.ndim else hessian
+        at_bound = (t == lower) | (t == upper) | walled
+        blocked = walled | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
         # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
         converged = blocked | (jnp.abs(slope) < 0.01 * curvature) | (n * jnp.abs(slope) < 1e-6)
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(score_status(path[:, 1]), flag(~converged, Status.NOT_CONVERGED)),
-            at_bound=at_bound,
-            path=Path(jnp.exp(path[:, 0]), path[:, 1]),
+            status=jnp.maximum(
+                score_status(path.filled(count).scores), flag(~jnp.all(converged), Status.NOT_CONVERGED)
+            ),
+            at_bound=jnp.any(at_bound),
+            path=path.filled(count),
         )
+
+
+def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: Array) -> Array:
+    """The best log value on a grid. Several values move together, and then each on its own."""
+
+    def score(problem: Problem, value: Array) -> Array:
+        return jnp.where(too_rough(problem, value), jnp.inf, criterion.score(problem, value))
+
+    def best(grid: Array) -> Array:
+        scores = score_all(problem, criterion._replace(score=score), jnp.exp(grid))
+        return grid[jnp.argmax(ties_for_best(scores))]
+
+    grid = jnp.linspace(smooth, rough, _COARSE)
+    if not smooth.ndim:
+        return best(grid)
+    moving = jnp.vstack([jnp.ones(len(smooth), bool), jnp.eye(len(smooth), dtype=bool)])
+    return jax.lax.scan(lambda t, mask: (best(jnp.where(mask[None], grid, t[None])), None), smooth, moving)[0]

@@ -16,20 +16,21 @@ class Grid(Search):
     """Score every value in one `vmap` and take the best. The chosen value has zero derivative.
 
     Attributes:
-        values: Shape (G,): λ or bandwidths themselves, never their logs.
+        values: Shape (G,), or (G, J) for J penalties: λ or bandwidths themselves, never their logs.
     """
 
     values: Any = traced(ndim=1, kw_only=False)
 
     def width(self, problem: Problem) -> int:
-        return self.values.shape[-1]
+        return self.values.shape[-1 - len(problem.value_shape)]
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen, values = problem.frozen(), jax.lax.stop_gradient(self.values)
         scores = jax.lax.stop_gradient(score_all(frozen, criterion, values))
         rough, smooth = frozen.log_span()
-        toward_smooth = jnp.where(smooth < rough, -1.0, 1.0)
-        value = toward_smooth * jnp.max(jnp.where(ties_for_best(scores), toward_smooth * values, -jnp.inf))
+        logs = jnp.log(jnp.clip(values, 1e-300, 1e300)).reshape(len(values), -1)
+        smoothness = logs @ jnp.where(smooth < rough, -1.0, 1.0).reshape(-1)
+        value = values[jnp.argmax(jnp.where(ties_for_best(scores), smoothness, -jnp.inf))]
         value = jnp.where(jnp.all(problem.smoother.admits(values)), value, jnp.nan)
-        at_bound = (value == jnp.min(values)) | (value == jnp.max(values))
+        at_bound = jnp.any((value == jnp.min(values, axis=0)) | (value == jnp.max(values, axis=0)))
         return Choice(value, score_status(scores), at_bound, Path(values, scores))

@@ -14,7 +14,7 @@ from jaxsmooth.trees import pytree, traced
 
 
 def _unsearched(value: Array, status: Array) -> Choice:
-    return Choice(value, status, jnp.array(False), Path(jnp.zeros(0), jnp.zeros(0)))
+    return Choice(value, status, jnp.array(False), Path(jnp.zeros((0, *value.shape)), jnp.zeros(0)))
 
 
 @pytree

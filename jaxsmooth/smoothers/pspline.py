@@ -11,8 +11,9 @@ from jax import Array
 from jaxsmooth import basis
 from jaxsmooth.checks import require_count, require_name
 from jaxsmooth.engines.pieces import Pieces
+from jaxsmooth.engines.products import Spline
 from jaxsmooth.engines.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
-from jaxsmooth.seam import Design, Smoother
+from jaxsmooth.seam import EPS, Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Count, pytree, static, traced
 
@@ -35,6 +36,9 @@ class PSpline(Smoother):
             and Marx's, on a count of equally spaced knots. `"ridge"` sums the squared knot
             coefficients, and is the default for the truncated basis.
         order: The derivative or difference to penalise. The default is min(2, degree).
+        period: Makes the curve and its derivatives repeat. `bounds` then span one period, and the knots
+            lie inside it. A count spaces them equally, by default from min x, so that the fit is smooth
+            in the period. An array without `bounds` is taken modulo the period, beside a knot at 0.
     """
 
     lam: Any = traced(default=None, ndim=0)
@@ -44,6 +48,7 @@ class PSpline(Smoother):
     basis: str = static(default="bspline")
     penalty: str | None = static(default=None)
     order: int | None = static(default=None)
+    period: Any = traced(default=None, ndim=0)
 
     tuned: ClassVar[str] = "lam"
     penalized: ClassVar[bool] = True
@@ -60,6 +65,10 @@ class PSpline(Smoother):
             raise ValueError(f'penalty="{self._penalty}" needs basis="{suited}". Change one of the two.')
         if self._penalty == "difference" and not isinstance(self.knots, Count):
             raise ValueError('penalty="difference" needs equal spacing. Give `knots` as a count.')
+        if self.period is not None and (self.basis != "bspline" or self._order > self.degree):
+            raise ValueError(
+                '`period` needs basis="bspline", and an `order` of at most `degree`. Change those.'
+            )
         if self.order is not None:
             require_count(self.order, "order", 0)
             if self._penalty == "ridge":
@@ -83,14 +92,27 @@ class PSpline(Smoother):
     def max_deriv(self) -> int:
         return self.degree
 
+    @property
+    def size(self) -> int:
+        """The number of basis functions."""
+        count = self.knots if isinstance(self.knots, Count) else self.knots.shape[-1]
+        return count + 1 + self.degree * (self.period is None)
+
+    @property
+    def nullity(self) -> int:
+        """How many of them the penalty leaves free."""
+        return self._order if self.period is None else min(self._order, 1)
+
     def prepare(self, design: Design) -> SpectralProblem:
         placed, status = self.place(design)
         pieces, penalty = placed.build()
-        return diagonalize(placed, design, status, pieces, penalty, self._order)
+        return diagonalize(placed, design, status, pieces, penalty, self.nullity)
 
     def place(self, design: Design) -> tuple["PSpline", Array]:
         """The smoother with its bounds and knots filled in, and whether they are valid."""
         levels, count = design.levels, design.level_count
+        if self.period is not None:
+            return self._place_cycle(design)
         if self.bounds is None:
             bounds, too_few = jnp.stack([levels[0], levels[count - 1]]), count < 2
         elif self.bounds.shape == (2,):
@@ -111,7 +133,23 @@ class PSpline(Smoother):
                 knots = _keep_inside(knots, levels, bounds)
         return dataclasses.replace(self, knots=knots, bounds=bounds), status
 
-    def build(self) -> tuple[Pieces, Array]:
+    def _place_cycle(self, design: Design) -> tuple["PSpline", Array]:
+        knots, bounds, period = self.knots, self.bounds, self.period
+        if bounds is None and not isinstance(knots, Count):
+            knots, bounds = jnp.sort(knots % period), jnp.stack([0, period])
+        elif bounds is None:
+            bounds = jnp.stack([design.levels[0], design.levels[0] + period])
+        if isinstance(knots, Count) and self._penalty != "difference" and bounds.shape == (2,):
+            knots = basis.even_sequence(knots, bounds, 0)[1:-1]
+        placed, status = dataclasses.replace(self, knots=knots, bounds=bounds, period=None, order=0).place(
+            design
+        )
+        spans = jnp.abs(bounds[1] - bounds[0] - period) <= 8 * EPS * jnp.max(jnp.abs(bounds))
+        status = jnp.maximum(status, flag(~(spans & (period > 0)), Status.BAD_PERIOD))
+        status = jnp.where(design.level_count < 2, np.int32(Status.TOO_FEW_X), status)
+        return dataclasses.replace(placed, period=period, order=self.order), status
+
+    def build(self) -> tuple[Pieces | Spline, Array]:
         """The basis of a placed smoother, and its penalty on the same unknowns."""
         degree, order = self.degree, self._order
         count = self.knots if isinstance(self.knots, Count) else len(self.knots)
@@ -128,18 +166,26 @@ class PSpline(Smoother):
 
         if self._penalty == "difference":
             sequence = basis.even_sequence(count, self.bounds, degree)
-        else:
+        elif self.period is None:
             sequence = basis.knot_sequence(self.knots, self.bounds, degree)
+        else:
+            sequence = basis.cyclic_sequence(self.knots, self.bounds, degree)
         pieces = (_Truncated if self.basis == "truncated" else Pieces).build(sequence, degree, order)
 
         if self._penalty == "derivative":
             block = pieces.roughness()
         elif self._penalty == "difference":
             spacing = (self.bounds[1] - self.bounds[0]) / (count + 1)
-            block = jnp.eye(size - order) * spacing ** (2 * min(order, degree))
+            # Past one cycle, a periodic spline's differences repeat.
+            counted = np.arange(size - order) <= (size if self.period is None else count)
+            block = np.diag(counted * 1.0) * spacing ** (2 * min(order, degree))
         else:
             block = jnp.eye(size - order) / math.factorial(degree) ** 2
-        return pieces, jnp.pad(block, (order, 0))
+        penalty = jnp.pad(block, (order, 0))
+        if self.period is None:
+            return pieces, penalty
+        cycle = Spline.closed(pieces)
+        return cycle, cycle.directions.T @ penalty @ cycle.directions
 
 
 def _keep_inside(knots: Array, levels: Array, bounds: Array) -> Array:

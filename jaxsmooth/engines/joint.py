@@ -1,0 +1,289 @@
+"""Any basis with several penalties: sums over the data once, then one factorisation for each λ.
+
+The factor's value comes from fixed arrays, and its derivatives from those that carry them. A search
+needs two derivatives in every λ at once, which traces give for little more than the factor itself.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.engines.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
+from jaxsmooth.engines.spectral import Basis, BasisCurve
+from jaxsmooth.seam import DF_MARGIN, EPS, Design, Problem, Totals
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree, static, when
+
+# A column counts as collinear when the others leave less than this share of its sum of squares.
+COLLINEAR = 1e-12
+
+
+class Response(NamedTuple):
+    """Sums of the residuals r from a pilot fit. Sums of y itself would cancel on precise data."""
+
+    pilot: Array  # its θ
+    products: Array  # BᵀWr
+    squares: Array  # rᵀWr
+
+
+class Expansion(NamedTuple):
+    """Totals as quadratics in λ/anchor − 1."""
+
+    anchor: Array
+    values: Totals
+    slopes: Totals
+    bends: Totals
+
+
+@pytree
+class JointProblem(Problem):
+    basis: Basis
+    gram: Array  # BᵀWB, exactly 0 along unknowns about which the data say nothing
+    root: Array | None  # a fixed F with FᵀF = BᵀWB, for a basis whose columns may be nearly collinear
+    penalties: Penalties
+    given: Array  # (J,): the λ that are not tuned, and anything in place of the others
+    tuned: tuple[int, ...] = static()  # the penalty that each entry of the value belongs to
+    span: Any = None  # (2, J): log λ, rough then smooth
+    free_log_det: Any = None  # log|XᵀWX|
+    expansion: Expansion | None = None
+
+    @classmethod
+    def build(cls, lams: Sequence[Any], status: Array, order: Sequence[int] = (), **fields: Any) -> Self:
+        """The problem from its sums. `lams` has None for a tuned λ, and `order` lists each one's penalty."""
+        order = list(order or range(len(lams)))
+        given = jnp.array([1.0 if lams[i] is None else lams[i] for i in np.argsort(order)])
+        tuned = tuple(j for j, lam in zip(order, lams, strict=True) if lam is None)
+        problem = cls(given=given, tuned=tuned, status=status, **fields)
+        fixed = problem.frozen()
+        free = fixed._free_whitener()
+        free_log_det = with_derivatives(
+            log_det_of(free), lambda p, s: log_det_of(follow_whitener(s, p._free_gram())), problem, free
+        )
+        status = jnp.maximum(
+            jnp.maximum(status, flag(~jnp.all(given >= 0), Status.BAD_VALUE)),
+            flag(~fixed._is_regular(free, fixed._free_gram()), Status.UNDETERMINED),
+        )
+        return dataclasses.replace(problem, status=status, span=fixed._find_span(), free_log_det=free_log_det)
+
+    def _free_gram(self) -> Array:
+        free = self.penalties.free
+        return jnp.where(free[:, None] & free[None], self.gram, jnp.eye(len(free)))
+
+    def _free_whitener(self) -> Array:
+        if self.root is None:
+            return inverse_factor(jnp.linalg.cholesky(self._free_gram()).T)
+        free = self.penalties.free
+        return inverse_factor(
+            jnp.linalg.qr(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)]), mode="r")
+        )
+
+    def _is_regular(self, whitener: Array, matrix: Array) -> Array:
+        least = COLLINEAR if self.root is None else COLLINEAR**2 * 100
+        return jnp.all(jnp.diag(whitener) ** 2 * jnp.diag(matrix) < 1 / least)
+
+    def collinearities(self) -> tuple[np.ndarray, np.ndarray]:
+        """Combinations of free unknowns that vanish at the data, in units of their columns' sizes, and
+        those sizes. It runs on the host, to word an error."""
+        gram = np.asarray(self._free_gram())
+        scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
+        values, vectors = np.linalg.eigh(gram / np.outer(scale, scale))
+        return vectors[:, values < 10 * COLLINEAR], scale
+
+    def _find_span(self) -> Array:
+        """df is linear in a small λ and in the inverse of a large one, with slopes near these sums."""
+        strength, weights = jnp.diag(self.gram)[None], self.penalties.diagonals()
+        acts = (weights > 0) & (strength > 0)
+        ratios = jnp.where(acts, strength / weights, 1)
+        total, inverse = (jnp.where(acts.any(1), jnp.sum(r, 1, where=acts), 1) for r in (ratios, 1 / ratios))
+        if self.root is not None:  # collinear columns hide their weakest combinations from the diagonal
+            light = DF_MARGIN**2 / inverse
+            inverse = jnp.maximum(inverse, self.penalties.traces(light, self._factor(light)).first / light)
+        return jnp.log(jnp.stack([DF_MARGIN / inverse, total / DF_MARGIN]))
+
+    def respond(self, y: Array) -> Response:
+        fixed, fixed_y = self.frozen(), stop_gradient(y)
+        start = fixed._sums(fixed_y, None)
+        whitener = fixed._factor(jnp.exp(fixed.span[0]) / DF_MARGIN)
+        effects = jnp.nan_to_num(start.products @ whitener)
+        precise = effects @ effects > (1 - 1e-4) * start.squares
+        response = when(precise, lambda r: fixed._sums(fixed_y, whitener @ (r.products @ whitener)), start)
+        return with_derivatives(response, JointProblem._sums, self, y, response.pilot)
+
+    def _sums(self, y: Array, pilot: Array | None) -> Response:
+        x, weights = self.design.x, self.design.weights
+        residuals = y if pilot is None else y - self.basis.evaluate(x, pilot, 0)
+        products = without(self.basis.project(x, weights * residuals), jnp.diag(self.gram) == 0)
+        pilot = jnp.zeros_like(products) if pilot is None else pilot
+        return Response(pilot, products, jnp.sum(weights * residuals**2))
+
+    def _all(self, value: Array) -> Array:
+        return self.given.at[np.array(self.tuned, int)].set(value)
+
+    def lams(self, value: Array) -> Array:
+        """Every λ, kept from 0 and ∞ by less than rounding can show."""
+        rough, smooth = jnp.exp(self.span)
+        return jnp.minimum(self._all(value) + rough * EPS, smooth * 1e9)
+
+    def _factor(self, lam: Array) -> Array:
+        if self.root is None:
+            lower = jax.lax.linalg.cholesky(self.gram + self.penalties.matrix(lam), symmetrize_input=False)
+            return inverse_factor(lower.T)
+        return inverse_factor(jnp.linalg.qr(jnp.vstack([self.penalties.root(lam), self.root]), mode="r"))
+
+    def whitener(self, lam: Array) -> Array:
+        """Triangular S with SSᵀ = (BᵀWB + P(λ))⁻¹."""
+
+        def defined(whitener: Array, gram: Array, penalties: Penalties, lam: Array) -> Array:
+            return follow_whitener(whitener, gram + penalties.matrix(lam))
+
+        whitener = self.frozen()._factor(stop_gradient(lam))
+        return with_derivatives(whitener, defined, whitener, self.gram, self.penalties, lam)
+
+    def _times_gram(self, theta: Array) -> Array:
+        if self.root is None:
+            return self.gram @ theta
+        return with_derivatives((self.root @ theta) @ self.root, jnp.matmul, self.gram, theta)
+
+    def _solve(self, whitener: Array) -> tuple[Array, Array]:
+        """θ, and its distance from the pilot. The pilot's free part may be huge, so it stays out of both."""
+        pilot, products, _ = self.response
+        held = jnp.where(self.penalties.free, 0, pilot)
+        rest = whitener @ ((products + self._times_gram(held)) @ whitener)
+        return (pilot - held) + rest, rest - held
+
+    def theta(self, value: Array) -> Array:
+        return self._solve(self.whitener(self.lams(value)))[0]
+
+    def _shrinkage(self, lam: Array, whitener: Array) -> Array:
+        """The diagonal of (BᵀWB + P)⁻¹P."""
+        return jnp.sum(whitener * self.penalties.times(lam, whitener), axis=1)
+
+    def unknown_dfs(self, value: Array) -> Array:
+        """Each unknown's share of df."""
+        lam = self.lams(value)
+        return 1 - self._shrinkage(lam, self.whitener(lam))
+
+    def _totals(self, lam: Array, whitener: Array) -> Totals:
+        _, products, squares = self.response
+        theta, step = self._solve(whitener)
+        rss = jnp.maximum(squares - 2 * step @ products + step @ self._times_gram(step), 0)
+        return Totals(
+            rss=rss,
+            df=jnp.sum(1 - self._shrinkage(lam, whitener)),
+            penalized_rss=rss + theta @ self.penalties.times(lam, theta[:, None])[:, 0],
+            log_det=log_det_of(whitener) - self.penalties.log_det(lam) - self.free_log_det,
+        )
+
+    def totals(self, value: Array) -> Totals:
+        lam = self.lams(value)
+        if self.expansion is not None:
+            anchor, *series = self.expansion
+            u = lam / anchor - 1
+            return jax.tree.map(lambda value, slope, bend: value + (slope + bend @ u / 2) @ u, *series)
+        totals: Any = self._totals(lam, self.whitener(lam))
+        held = (self._all(value) > 0) * 1.0 @ self.penalties.diagonals() > 0
+        return totals._replace(
+            log_det=jnp.where(jnp.all(held | self.penalties.free), totals.log_det, jnp.inf)
+        )
+
+    def near(self, value: Array) -> Self:
+        lam = self.lams(value)
+        whitener = self._factor(lam)
+        traces, own = self.penalties.traces(lam, whitener), self.penalties.own_traces(lam)
+        theta, _ = self._solve(whitener)
+        pulls = self.penalties.each(lam, theta)
+        moves = pulls @ whitener @ whitener.T  # how θ falls as each λ grows
+        overlap = moves @ pulls.T
+        # movesᵢ Pⱼ movesₖ
+        triple = jnp.einsum("ijk,lk->ijl", jax.vmap(self.penalties.each, (None, 0))(lam, moves), moves)
+        slopes = Totals(
+            rss=2 * overlap.sum(1),
+            df=traces.second.sum(1) - traces.first,
+            penalized_rss=pulls @ theta,
+            log_det=traces.first - own.first,
+        )
+        bends = Totals(
+            rss=2 * (overlap - triple.sum(1) - triple.sum(2) - triple.sum(2).T),
+            df=2 * (traces.second - traces.third),
+            penalized_rss=-2 * overlap,
+            log_det=own.second - traces.second,
+        )
+        return dataclasses.replace(self, expansion=Expansion(lam, self._totals(lam, whitener), slopes, bends))
+
+    def curve(self, value: Array) -> BasisCurve:
+        return BasisCurve(basis=self.basis, theta=self.theta(value))
+
+    def _data_whitener(self, value: Array) -> Array:
+        """The whitener without the unknowns whose columns hold only rounding error at the data."""
+        return without(self.whitener(self.lams(value)), (jnp.diag(self.gram) == 0)[:, None])
+
+    def leverage(self, value: Array) -> Array:
+        ones = jnp.ones(len(self.gram))
+        return self.design.weights * self.basis.squares(self.design.x, self._data_whitener(value), ones, 0)
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        return self.basis.squares(x, self.whitener(self.lams(value)), jnp.ones(len(self.gram)), deriv)
+
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
+        return self.rows_of(value, self.basis.rows(x, deriv))
+
+    def rows_of(self, value: Array, functionals: Array) -> Array:
+        """The rows l with lᵀy = functionals @ θ."""
+        whitener, design = self._data_whitener(value), self.design
+        thetas = functionals @ whitener @ whitener.T
+        return jax.vmap(lambda theta: design.weights * self.basis.evaluate(design.x, theta, 0))(thetas)
+
+    def df_limits(self) -> tuple[Array, Array]:
+        most = jnp.minimum(jnp.sum(jnp.diag(self.gram) > 0), self.design.level_count)
+        return jnp.sum(self.penalties.free * 1.0), most * 1.0
+
+    def log_span(self) -> tuple[Array, Array]:
+        rough, smooth = self.span[:, np.array(self.tuned, int)]
+        return rough, smooth
+
+    def frozen(self) -> Self:
+        fixed = stop_gradient(self)
+        return dataclasses.replace(fixed, penalties=dataclasses.replace(fixed.penalties, changes=()))
+
+    def objection(self, value: Array) -> Array:
+        fixed = self.frozen()
+        lam = fixed.lams(stop_gradient(value))
+        regular = fixed._is_regular(fixed._factor(lam), fixed.gram + fixed.penalties.matrix(lam))
+        return flag(~regular, Status.UNDETERMINED)
+
+    def advice(self, value: Array) -> Array:
+        size = len(self.gram)
+        crowded = (jnp.sum(self.unknown_dfs(value)) > 0.8 * size) & (size > jnp.sum(self.penalties.free))
+        return flag(crowded & (self.design.level_count > size), Status.BASIS_TOO_SMALL)
+
+    @property
+    def block_size(self) -> int:
+        return min(super().block_size, self.totals_block_size)
+
+    @property
+    def totals_block_size(self) -> int:
+        return max(1, 2**20 // self.gram.shape[-1] ** 2)
+
+
+def rooted_sums(basis: Basis, design: Design) -> dict[str, Any]:
+    """The `gram` and `root` of a basis whose columns may be nearly collinear."""
+    root = jnp.linalg.qr(stop_gradient(basis).root(stop_gradient(design)), mode="r")
+    gram = with_derivatives(root.T @ root, lambda b, d: b.gram(d, jnp.eye(len(root))), basis, design)
+    return {"gram": gram, "root": root}
+
+
+def without(array: Array, mask: Array) -> Array:
+    """The array with its masked values set to 0, but with all its derivatives."""
+    return array - stop_gradient(jnp.where(mask, array, 0))
+
+
+def column_design(design: Design, x: Array, levels: Array) -> Design:
+    """The design of one column of a matrix x."""
+    return dataclasses.replace(design, x=x, levels=levels, level_count=jnp.sum(levels < jnp.inf, axis=-1))

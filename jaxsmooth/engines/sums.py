@@ -1,0 +1,138 @@
+"""The basis of an additive model. Like terms share one loop, so twenty compile as fast as two."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth.engines.chunks import Chunked, fold_chunks
+from jaxsmooth.engines.products import Product, Spline, cell_moments
+from jaxsmooth.seam import Design
+from jaxsmooth.trees import pytree, static
+
+
+@pytree
+class Stack:
+    """Terms of one shape, along the leading axis of a basis whose first function is the constant 1."""
+
+    basis: Spline | Product
+    columns: tuple = static()  # of x, for each term: an index, or a tuple of them
+
+    @property
+    def count(self) -> int:
+        return len(self.columns)
+
+    def pick(self, x: Array) -> Array:
+        """Each term's part of x, along the leading axis."""
+        return jnp.moveaxis(x[:, np.array(self.columns)], 1, 0)
+
+    def member(self, index: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[index], self.basis)
+
+    def each(self, function: Callable[..., Array], x: Array, *arrays: Array) -> Array:
+        """function(basis, its x, *its rows of the arrays) for each term in turn."""
+        items = (self.basis, np.array(self.columns), *arrays)
+        return jax.lax.map(lambda item: function(item[0], x[:, item[1]], *item[2:]), items)
+
+    def rows(self, x: Array) -> Array:
+        """Shape (n, terms, size)."""
+        return jax.vmap(lambda basis, x: basis.rows(x, 0), out_axes=1)(self.basis, self.pick(x))
+
+
+@pytree
+class Sum(Chunked):
+    """The unknowns are the intercept, then those of each stack's terms without their constants."""
+
+    stacks: tuple[Stack, ...]
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each stack's unknowns start, and where the last ends."""
+        return np.cumsum([1] + [stack.count * (stack.basis.size - 1) for stack in self.stacks])
+
+    @property
+    def size(self) -> int:
+        return int(self.starts[-1])
+
+    def split(self, theta: Array) -> list[Array]:
+        """For each stack, its terms' unknowns, with 0 for their constants."""
+        parts = zip(self.stacks, jnp.split(theta, self.starts[:-1])[1:], strict=True)
+        return [jnp.pad(part.reshape(stack.count, -1), ((0, 0), (1, 0))) for stack, part in parts]
+
+    def join(self, parts: list[Array]) -> Array:
+        """One last axis, from each stack's last two. The first constant is the intercept."""
+        rest = [part[..., 1:].reshape(*part.shape[:-2], -1) for part in parts]
+        return jnp.concatenate([parts[0][..., 0, :1], *rest], axis=-1)
+
+    def rows(self, x: Array, deriv: int) -> Array:
+        return self.join([stack.rows(x) for stack in self.stacks])
+
+    def coefficients(self, theta: Array) -> Array:
+        raise NotImplementedError("They depend on the data, over which the terms are centred.")
+
+    def project(self, x: Array, values: Array) -> Array:
+        return self.join([stack.each(lambda basis, x: basis.project(x, values), x) for stack in self.stacks])
+
+    def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
+        def add(total: Array, item: tuple) -> tuple[Array, None]:
+            basis, columns, theta = item
+            return total + basis.evaluate(x[:, columns], theta, 0), None
+
+        total = jnp.full(len(x), theta[0])
+        for stack, thetas in zip(self.stacks, self.split(theta), strict=True):
+            total, _ = jax.lax.scan(add, total, (stack.basis, np.array(stack.columns), thetas))
+        return total
+
+    def gram_from(self, design: Design, own: list[Array]) -> Array:
+        """BᵀWB, given each term's own."""
+        blocks: list[list[Any]] = [[None] * len(own) for _ in own]
+        for i, first in enumerate(self.stacks):
+            for j, second in enumerate(self.stacks[i:], i):
+                block = _between(first, second, design)
+                if i == j:
+                    block += block.transpose(2, 3, 0, 1) + jnp.einsum(
+                        "ab,akl->akbl", jnp.eye(first.count), own[i]
+                    )
+                blocks[j][i], blocks[i][j] = block.transpose(2, 3, 0, 1), block
+        return self.join([jnp.moveaxis(self.join(row), -1, 0) for row in blocks])
+
+
+def _between(first: Stack, second: Stack, design: Design) -> Array:
+    """BᵀWB between two stacks, as (term, function, term, function). Within one, each pair comes once."""
+    pairs = np.triu_indices(first.count, 1) if first is second else np.indices((first.count, second.count))
+    left, right = (index.ravel() for index in pairs)
+    total = jnp.zeros((first.count, first.basis.size, second.count, second.basis.size))
+    if not len(left):
+        return total
+
+    if isinstance(first.basis, Product) or isinstance(second.basis, Product):
+
+        def add_rows(total: Array, x: Array, weights: Array) -> Array:
+            return total + jnp.einsum("nak,nbl->akbl", weights[:, None, None] * first.rows(x), second.rows(x))
+
+        width = total.shape[0] * total.shape[1] + total.shape[2] * total.shape[3]
+        sums = fold_chunks(add_rows, total, design.x, design.weights, width)[left, :, right]
+        return total.at[left, :, right].set(sums)
+
+    tables = [jax.vmap(lambda basis: basis.table)(stack.basis) for stack in (first, second)]
+
+    def add_cells(sums: Array, x: Array, weights: Array) -> Array:
+        located = [jax.vmap(Spline.locate)(stack.basis, stack.pick(x)) for stack in (first, second)]  # type: ignore[arg-type]
+
+        @jax.checkpoint
+        def pair(terms: tuple[Array, Array]) -> Array:
+            places = [(piece[k], powers[k]) for (piece, powers), k in zip(located, terms, strict=True)]
+            moments = cell_moments(places, [table.shape[1] for table in tables], weights)
+            one, other = (
+                table[k].reshape(-1, table.shape[-1]) for table, k in zip(tables, terms, strict=True)
+            )
+            return one.T @ moments @ other
+
+        return sums + jax.lax.map(pair, (left, right))
+
+    start = jnp.zeros((len(left), first.basis.size, second.basis.size))
+    sums = fold_chunks(add_cells, start, design.x, design.weights, tables[0].shape[2] * tables[1].shape[2])
+    return total.at[left, :, right].set(sums)

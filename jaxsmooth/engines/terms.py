@@ -1,0 +1,164 @@
+"""The problem of an additive model, and a view of each of its terms."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth.engines.joint import JointProblem, column_design
+from jaxsmooth.engines.spectral import BasisCurve
+from jaxsmooth.engines.sums import Sum
+from jaxsmooth.seam import Design, Problem, Totals
+from jaxsmooth.status import FIRST_FAILURE, Status, flag
+from jaxsmooth.trees import pytree, static
+
+
+@pytree
+class AdditiveProblem(JointProblem):
+    basis: Sum
+    causes: Array  # each term's status
+    places: tuple[tuple[int, int], ...] = static()  # each term's stack, and its position there
+
+    def means(self) -> Array:
+        """Each basis function's mean over the data."""
+        return self.basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
+
+    def curve(self, value: Array) -> BasisCurve:
+        return _SumCurve(basis=self.basis, theta=self.theta(value), problem=self)
+
+    def _columns(self, j: Any) -> Any:
+        stack, member = self.places[j]
+        return self.basis.stacks[stack].columns[member]
+
+    def terms(self) -> tuple[Problem, ...]:
+        shared = {name: getattr(self, name) for name in ("status", "y", "distinct_rows", "rounding")}
+        x, levels = self.design.x, self.design.levels
+
+        def view(j: int, stack: int, member: int) -> TermProblem:
+            columns = np.array(self._columns(j))
+            design = column_design(self.design, x[..., columns], levels[..., columns, :])
+            if columns.ndim:
+                design = dataclasses.replace(design, level_count=self.design.level_count)
+            return TermProblem(
+                smoother=self.smoother.terms[j],  # type: ignore[attr-defined]
+                design=design,
+                whole=self,
+                stack=stack,
+                member=np.full((1,) * self.status.ndim, member),
+                **shared,
+            )
+
+        return tuple(view(j, *place) for j, place in enumerate(self.places))
+
+    def advice(self, value: Array) -> Array:
+        crowded = []
+        free, counts = self.basis.split(self.penalties.free), jnp.sum(self.design.levels < jnp.inf, axis=1)
+        for stack, dfs, frees in zip(
+            self.basis.stacks, self.basis.split(self.unknown_dfs(value)), free, strict=True
+        ):
+            size, levels = stack.basis.size, counts[np.array(stack.columns).reshape(stack.count, -1)] * 1.0
+            room = jnp.minimum(jnp.prod(levels, axis=1), self.design.level_count) > size
+            crowded.append((1 + dfs.sum(1) > 0.8 * size) & (1 + frees.sum(1) < size) & room)
+        return flag(jnp.any(jnp.concatenate(crowded)), Status.BASIS_TOO_SMALL)
+
+    def explain(self, status: Status) -> str:
+        faulty, verb = np.flatnonzero(np.asarray(self.causes) == status), "is at fault"
+        if not len(faulty) and status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE:
+            parts = self.basis.split(jnp.linalg.norm(self.collinearities()[0], axis=1) > 1e-4)
+            faulty = np.flatnonzero([parts[stack][member].any() for stack, member in self.places])
+            verb = "are collinear"
+        columns = np.concatenate([np.ravel(self._columns(j)) for j in faulty] or [np.zeros(0, int)])
+        if not len(columns):
+            return ""
+        return name_constant_columns(self.design, columns) or (
+            f" Columns {columns.tolist()} of `x`, in `terms` {faulty.tolist()}, are collinear."
+            if verb == "are collinear"
+            else f" The cause lies in `terms[{faulty[0]}]`, on column {self._columns(faulty[0])} of `x`."
+        )
+
+
+def name_constant_columns(design: Design, columns: Any) -> str:
+    constant = [j for j in columns if np.sum(np.asarray(design.levels[j]) < np.inf) == 1]
+    return "".join(f" Column {j} of `x` is constant: drop it." for j in constant)
+
+
+@pytree
+class _SumCurve(BasisCurve):
+    problem: AdditiveProblem
+
+    @property
+    def coef(self) -> Array:
+        basis, means = self.problem.basis, self.problem.means()
+
+        def centred(term: Any, theta: Array, means: Array) -> Array:
+            return term.coefficients(theta.at[0].set(-means @ theta))
+
+        parts = zip(basis.stacks, basis.split(self.theta), basis.split(means), strict=True)
+        stacks = [jax.vmap(centred)(stack.basis, thetas, means) for stack, thetas, means in parts]
+        terms = [stacks[stack][member] for stack, member in self.problem.places]
+        return jnp.concatenate([(means @ self.theta)[None], *terms])
+
+
+@pytree
+class TermProblem(Problem):
+    """The curve, its variance and its rows are one centred term's. The rest is the whole model's."""
+
+    whole: AdditiveProblem
+    stack: int = static()
+    member: Any  # an array, so that like terms share their compiled code
+
+    def _own(self) -> tuple[Any, Array]:
+        """The term's basis, and the matrix from the whole model's unknowns to its own."""
+        basis = self.whole.basis.stacks[self.stack].member(self.member)
+        first = self.whole.basis.starts[self.stack] + self.member * (basis.size - 1)
+        picks = jax.nn.one_hot(first + jnp.arange(basis.size - 1), self.whole.basis.size)
+        means = basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
+        return basis, jnp.vstack([-means[1:] @ picks, picks])
+
+    def curve(self, value: Array) -> BasisCurve:
+        basis, matrix = self._own()
+        return BasisCurve(basis=basis, theta=matrix @ self.whole.theta(value))
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        basis, matrix = self._own()
+        directions = matrix @ self.whole.whitener(self.whole.lams(value))
+        return basis.squares(x, directions, jnp.ones(directions.shape[1]), deriv)
+
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
+        basis, matrix = self._own()
+        return self.whole.rows_of(value, basis.rows(x, deriv) @ matrix)
+
+    def curve_df(self, value: Array) -> Array:
+        return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
+
+    def with_y(self, y: Array) -> Self:
+        return dataclasses.replace(self, y=y, whole=self.whole.with_y(y))
+
+    def frozen(self) -> Self:
+        return dataclasses.replace(jax.lax.stop_gradient(self), whole=self.whole.frozen())
+
+    def totals(self, value: Array) -> Totals:
+        return self.whole.totals(value)
+
+    def fitted(self, value: Array) -> Array:
+        return self.whole.fitted(value)
+
+    def leverage(self, value: Array) -> Array:
+        return self.whole.leverage(value)
+
+    def df_limits(self) -> tuple[Array, Array]:
+        return self.whole.df_limits()
+
+    def log_span(self) -> tuple[Array, Array]:
+        return self.whole.log_span()
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.whole.value_shape
+
+    @property
+    def block_size(self) -> int:
+        return self.whole.block_size

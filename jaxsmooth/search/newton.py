@@ -1,0 +1,217 @@
+"""The default search over several values: coarse scans, and Newton's method on the logs from each dip.
+
+The first scan moves all the values together. A term with little signal often has two minima, one
+smooth and one wiggly, so each value that the score holds loosely is then scanned on its own.
+"""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.criteria import Criterion
+from jaxsmooth.seam import Problem
+from jaxsmooth.search.base import (
+    Choice,
+    Path,
+    Search,
+    expand,
+    follow_minimum,
+    ranked,
+    score_status,
+    too_rough,
+)
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree
+
+T = TypeVar("T")
+_SCANNED = 8  # points in a scan
+_FIRM = 8.0  # a curvature of n × loss, in a log value, that leaves no doubt. It is about a term's df
+_RADIUS = 4.0  # about the longest of Newton's steps
+_LAST_STEP = 1e-5  # it leaves an error of about its square
+_BEYOND = math.log(1e5)  # the bounds lie this far outside the problem's span, where a value no longer matters
+_MAX_STEPS, _MAX_STARTS, _PATH_SIZE = 150, 30, 64
+
+
+class _Point(NamedTuple):
+    t: Array
+    score: Array
+    loss: Array
+    slope: Array
+    hessian: Array
+
+
+class _Minimum(NamedTuple):
+    point: _Point
+    trial: Array  # where the next step leads
+    radius: Array
+    walled: Array  # whether the steps are short because longer ones were too rough
+    steps: Array
+    path: Path
+
+
+@pytree
+class Newton(Search):
+    def width(self, problem: Problem) -> int:
+        return problem.value_shape[0]
+
+    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+        land = _Landscape(problem.frozen(), criterion)
+        point, trial, _, walled, steps, path = jax.lax.stop_gradient(land.lowest())
+        t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
+        slope = jnp.abs(land.free_slope(point)[0])
+        level = (slope <= 1e-3 * jnp.abs(jnp.diag(point.hessian))) | (
+            land.n * slope <= 1e-4 * land.size(point)
+        )
+        at_bound = walled | (t <= land.lower) | (t >= land.upper)
+        return Choice(
+            value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
+            status=jnp.maximum(
+                score_status(point.score), flag(~walled & ~jnp.all(level), Status.NOT_CONVERGED)
+            ),
+            at_bound=walled | jnp.any((t <= land.rough) | (t >= land.smooth)),
+            path=path.filled(steps),
+        )
+
+
+class _Landscape:
+    """The loss of a frozen problem over the log values."""
+
+    def __init__(self, problem: Problem, criterion: Criterion) -> None:
+        self.problem, self.criterion, self.n = problem, criterion, problem.n
+        self.rough, self.smooth = problem.log_span()
+        self.lower, self.upper = self.rough - _BEYOND, self.smooth + _BEYOND
+        self.grid = jnp.linspace(self.smooth - 3, self.rough + 4, _SCANNED)  # little happens nearer the ends
+        self.spacing = self.grid[1] - self.grid[0]
+
+    def size(self, point: _Point) -> Array:
+        """The scale of the loss, which a user's criterion may give in any units."""
+        return jnp.nan_to_num(jnp.abs(point.loss) + jnp.trace(jnp.abs(point.hessian)), posinf=0)
+
+    def free_slope(self, point: _Point) -> tuple[Array, Array]:
+        """The slope without its rounding error, and which values no bound holds."""
+        blocked = ((point.t <= self.lower) & (point.slope >= 0)) | (
+            (point.t >= self.upper) & (point.slope <= 0)
+        )
+        matters = self.n * jnp.abs(point.slope) > 1e-12 * self.size(point)
+        return jnp.where(~blocked & matters, point.slope, 0), ~blocked
+
+    def lowest(self) -> _Minimum:
+        """The best of the minima that the scans lead to."""
+        count = len(self.smooth)
+        lines = jnp.vstack(
+            [jnp.ones(count, bool), jnp.eye(count, dtype=bool)]
+        )  # which values each scan moves
+
+        def scan_next(state: tuple, best: _Point) -> tuple:
+            pending, hopes = state
+            line = jnp.argmax(pending)
+            return pending.at[line].set(False), hopes.at[line].set(self.hopes(best.t, lines[line]))
+
+        def promising(loss: Array, best: _Point) -> Array:
+            return loss < best.loss - 1e-6 * self.size(best) / self.n
+
+        def try_dip(state: tuple) -> tuple:
+            starts, pending, hopes, best = state
+            pending, hopes = jax.lax.while_loop(
+                lambda state: jnp.any(state[0]), lambda state: scan_next(state, best.point), (pending, hopes)
+            )
+            line, index = jnp.unravel_index(jnp.argmin(hopes), hopes.shape)
+            start = jnp.where(lines[line], self.grid[index], best.point.t)
+            found = self.descend(start, (starts == 0) | promising(hopes[line, index], best.point))
+            better = (starts == 0) | promising(found.point.loss, best.point)
+            loose = self.n * jnp.diag(found.point.hessian) < _FIRM
+            hopes = jnp.where(better, jnp.inf, hopes.at[line, index].set(jnp.inf))
+            return starts + 1, better & jnp.append(False, loose), hopes, _select(better, found, best)
+
+        def unfinished(state: tuple) -> Array:
+            starts, pending, hopes, best = state
+            return (jnp.any(pending) | promising(jnp.min(hopes), best.point)) & (starts < _MAX_STARTS)
+
+        hopes = jnp.full((count + 1, _SCANNED), jnp.inf)
+        state = (0, jnp.arange(count + 1) == 0, hopes, self._unexplored(jnp.full(count, jnp.nan)))
+        return jax.lax.while_loop(unfinished, try_dip, state)[3]
+
+    def hopes(self, t: Array, moving: Array) -> Array:
+        """For each point of a scan through t, how low a dip beside it could go, unless t lies in that dip."""
+
+        def probe(t: Array) -> tuple[Array, Array]:
+            local = self.problem.near(jnp.exp(t))
+
+            def loss(t: Array) -> Array:
+                return self.criterion.loss(self.criterion.score(local, jnp.exp(t)), self.n)
+
+            value, slope = jax.jvp(loss, (t,), (moving * self.spacing,))
+            return jnp.where(too_rough(local, jnp.exp(t)), jnp.inf, ranked(value)), slope
+
+        losses, slopes = jax.lax.map(probe, jnp.where(moving[None], self.grid, t[None]))
+        index = jnp.arange(_SCANNED)
+        toward = jnp.where(slopes < 0, 1, -1)
+        beside = jnp.pad(losses, 1, constant_values=jnp.inf)[index + 1 + toward]
+        place = jnp.clip(((t - self.grid[0]) / self.spacing)[jnp.argmax(moving)], -0.5, _SCANNED - 0.5)
+        known = ((place - index) * toward >= 0) & (jnp.abs(place - index) <= 1)
+        # Twice as far as a parabola would fall.
+        return jnp.where((losses <= beside) & ~known, ranked(losses - jnp.abs(slopes) / 2), jnp.inf)
+
+    def _unexplored(self, t: Array) -> _Minimum:
+        count, no = len(t), jnp.array(False)
+        point = _Point(t, jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.zeros(count), jnp.zeros((count, count)))
+        path = Path(jnp.zeros((_PATH_SIZE, count)), jnp.zeros(_PATH_SIZE))
+        return _Minimum(point, t, jnp.array(_RADIUS), no, jnp.array(0), path)
+
+    def descend(self, start: Array, needed: Array) -> _Minimum:
+        """The local minimum below a start."""
+
+        def step(state: _Minimum) -> _Minimum:
+            best, t, radius, walled, steps, path = state
+            local, move = self.problem.near(jnp.exp(t)), t - best.t
+            score, slope, hessian = expand(local, self.criterion, t)
+            point = _Point(t, score, ranked(self.criterion.loss(score, self.n)), slope, hessian)
+            barred = too_rough(local, jnp.exp(t))
+
+            # Rounding hides the last gains from the loss, but not from its slope.
+            rounding = jnp.where((slope + best.slope) @ move < 0, 1e-11 * self.size(best), 0)
+            better = (steps == 0) | (~barred & (point.loss < best.loss + rounding))
+            best = _select(better, point, best)
+            shorter = jnp.minimum(radius / 2, jnp.max(jnp.abs(move)) / 3)
+            radius = jnp.where(better, jnp.minimum(2 * radius, _RADIUS), shorter)
+            walled = jnp.where(better, walled & (radius < _RADIUS), barred)
+
+            # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
+            ahead = _newton_step(*self.free_slope(best), best.hessian, radius)
+            flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
+            ahead = jnp.where(
+                flattening, jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move)), ahead
+            )
+            slot = jnp.minimum(steps, _PATH_SIZE - 1)
+            path = Path(path.values.at[slot].set(jnp.exp(t)), path.scores.at[slot].set(score))
+            return _Minimum(
+                best, jnp.clip(best.t + ahead, self.lower, self.upper), radius, walled, steps + 1, path
+            )
+
+        def unfinished(state: _Minimum) -> Array:
+            moving = jnp.max(jnp.abs(state.trial - state.point.t)) > _LAST_STEP
+            return needed & ((state.steps == 0) | (moving & (state.steps < _MAX_STEPS)))
+
+        return jax.lax.while_loop(unfinished, step, self._unexplored(start))
+
+
+def _select(condition: Array, chosen: T, other: T) -> T:
+    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), chosen, other)
+
+
+def _newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:
+    """A step downhill in the free values, with negative curvature reversed.
+
+    Damping by the slope keeps each entry within about the radius, and fades at the minimum.
+    """
+    hessian = jnp.where(free[:, None] & free[None], hessian, 0)
+    damping = jnp.abs(slope) / radius
+    # A value that hardly matters has tiny entries throughout, which only a scaled matrix resolves.
+    size = jnp.abs(jnp.diag(hessian)) + damping
+    scale = jnp.where(size > 0, jax.lax.rsqrt(size), 0)
+    values, vectors = jnp.linalg.eigh(hessian * jnp.outer(scale, scale))
+    matrix = (vectors * jnp.abs(values)[None]) @ vectors.T + jnp.diag(damping * scale**2 + 1e-9)
+    return -scale * jnp.linalg.solve(matrix, scale * slope)

@@ -1,0 +1,57 @@
+"""One term of an additive fit."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Problem
+from jaxsmooth.trees import pytree, static
+
+
+@pytree
+class Term(Fit):
+    """A term that sums to zero over the data, as a function of its own columns of x.
+
+    Its curve, errors, bands, `coef`, `df` and `fitted` are its own. Its residuals, σ² and scores are
+    those of the whole model.
+    """
+
+    index: int = static()
+
+    @property
+    def _whole(self) -> Fit:
+        whole = self.problem.whole  # type: ignore[attr-defined]
+        return Fit(problem=whole, choice=self.choice, layout=self.layout, method=self.method)
+
+    @property
+    def smoother(self) -> Any:
+        return self._whole.smoother.terms[self.index]
+
+    @property
+    def df(self) -> Array:
+        """The term's share of tr L. The intercept takes the remaining 1."""
+        return self._read(_df)
+
+    @property
+    def fitted(self) -> Array:
+        """The term at each row of the data."""
+        return self.layout.restore(self._read(_fitted))
+
+    @property
+    def residuals(self) -> Array:
+        return self._whole.residuals
+
+    def __getitem__(self, index: int) -> Fit:
+        return self._whole[index].terms[self.index]
+
+    def __repr__(self) -> str:
+        return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self._whole!r}"
+
+
+def _df(problem: Problem, value: Array) -> Array:
+    return problem.curve_df(value)  # type: ignore[attr-defined]
+
+
+def _fitted(problem: Problem, value: Array) -> Array:
+    return problem.curve(value)(problem.design.x, 0)
