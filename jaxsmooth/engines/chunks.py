@@ -16,8 +16,8 @@ ENTRIES = 2**19  # in the widest array of a chunk, which then fits a cache
 def _starts(n: int, width: int) -> tuple[int, Array]:
     """The size of equal chunks, and where they would start if the last could overhang."""
     count = -(-n // max(ENTRIES // width, 1024))
-    size = -(-n // count)
-    return size, jnp.arange(count) * size
+    size = min(-(-n // (64 * count)) * 64, n)  # whole vectors
+    return size, jnp.arange(0, n, size)
 
 
 def fold_chunks(

@@ -286,4 +286,10 @@ def without(array: Array, mask: Array) -> Array:
 
 def column_design(design: Design, x: Array, levels: Array) -> Design:
     """The design of one column of a matrix x."""
-    return dataclasses.replace(design, x=x, levels=levels, level_count=jnp.sum(levels < jnp.inf, axis=-1))
+    return dataclasses.replace(design, x=x, levels=levels, level_count=count_levels(levels))
+
+
+def count_levels(levels: Array) -> Array:
+    """The finite entries along the last axis, which is sorted."""
+    counts = jax.vmap(lambda row: jnp.searchsorted(row, jnp.inf))(levels.reshape(-1, levels.shape[-1]))
+    return counts.astype(int).reshape(levels.shape[:-1])

@@ -70,7 +70,10 @@ class Spline(Basis):
         """For a product of `power` such splines."""
         piece, s, t = self.pieces.locate(self._inside(x))
         degree = power * self.pieces.degree
-        return piece, jnp.stack([s ** (degree - k) * t**k for k in range(degree + 1)], axis=1)
+        terms = jnp.ones((len(x), degree + 1))
+        for factor in range(degree):
+            terms *= jnp.where(factor < np.arange(degree + 1)[None], t[:, None], s[:, None])
+        return piece, terms
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self.pieces.rows(self._inside(x), deriv) @ self.directions
@@ -115,13 +118,15 @@ class Spline(Basis):
         return dataclasses.replace(self, pieces=pieces), design
 
 
-def cell_moments(located: Sequence[Located], counts: Sequence[int], weights: Array) -> Array:
-    """Σ w Π terms in each cell, with an axis of (piece, term) pairs for each variable."""
-    cell, products = jnp.zeros((), jnp.int32), weights[:, None]
-    for (piece, terms), count in zip(located, counts, strict=True):
-        cell, products = cell * count + piece, row_products(products, terms)
-    sums = jax.ops.segment_sum(products, cell, math.prod(counts), mode="promise_in_bounds")
-    widths, axes = [terms.shape[1] for _, terms in located], np.arange(2 * len(counts)).reshape(2, -1)
+def cell_moments(located: Sequence[Located], counts: Sequence[int]) -> Array:
+    """Σ Π terms in each cell, with an axis of (piece, term) pairs for each variable."""
+    cell, products = located[0]
+    for (piece, terms), count in zip(located[1:], counts[1:], strict=True):
+        cell = cell * count + piece
+        products = products[..., None] * jnp.expand_dims(terms, range(1, products.ndim))
+    widths, axes = products.shape[1:], np.arange(2 * len(counts)).reshape(2, -1)
+    sums = jnp.zeros((math.prod(counts), *widths))
+    sums = sums.at[cell].add(products, mode="promise_in_bounds", wrap_negative_indices=False)
     return sums.reshape(*counts, *widths).transpose(axes.T.ravel()).reshape(np.multiply(counts, widths))
 
 
@@ -153,8 +158,8 @@ class Product(Chunked):
         counts, widths = [len(table) for table in tables], [2 * table.shape[1] - 1 for table in tables]
 
         def add(total: Array, x: Array, weights: Array) -> Array:
-            located = [margin.locate(x[:, j], 2) for j, margin in enumerate(self.margins)]
-            return total + cell_moments(located, counts, weights)
+            (piece, terms), *others = (margin.locate(x[:, j], 2) for j, margin in enumerate(self.margins))
+            return total + cell_moments([(piece, weights[:, None] * terms), *others], counts)
 
         sums = fold_chunks(
             add, jnp.zeros(np.multiply(counts, widths)), design.x, design.weights, math.prod(widths)

@@ -1,6 +1,5 @@
 """The basis of an additive model. Like terms share one loop, so twenty compile as fast as two."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.chunks import Chunked, fold_chunks
-from jaxsmooth.engines.products import Product, Spline, cell_moments
+from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
+from jaxsmooth.engines.products import Located, Product, Spline, cell_moments
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
+
+_WIDTH = 64  # gives chunks of the size at which one spline is fastest
 
 
 @pytree
@@ -32,10 +33,12 @@ class Stack:
     def member(self, index: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[index], self.basis)
 
-    def each(self, function: Callable[..., Array], x: Array, *arrays: Array) -> Array:
-        """function(basis, its x, *its rows of the arrays) for each term in turn."""
-        items = (self.basis, np.array(self.columns), *arrays)
-        return jax.lax.map(lambda item: function(item[0], x[:, item[1]], *item[2:]), items)
+    def locate(self, x: Array) -> Located:
+        return jax.lax.map(lambda term: term[0].locate(term[1]), (self.basis, self.pick(x)))
+
+    def project(self, x: Array, values: Array) -> Array:
+        terms = (self.basis, np.array(self.columns))
+        return jax.lax.map(lambda term: term[0].project(x[:, term[1]], values), terms)
 
     def rows(self, x: Array) -> Array:
         """Shape (n, terms, size)."""
@@ -74,17 +77,20 @@ class Sum(Chunked):
         raise NotImplementedError("They depend on the data, over which the terms are centred.")
 
     def project(self, x: Array, values: Array) -> Array:
-        return self.join([stack.each(lambda basis, x: basis.project(x, values), x) for stack in self.stacks])
+        return self.join([stack.project(x, values) for stack in self.stacks])
 
     def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
-        def add(total: Array, item: tuple) -> tuple[Array, None]:
-            basis, columns, theta = item
-            return total + basis.evaluate(x[:, columns], theta, 0), None
+        def total(x: Array) -> Array:
+            result = jnp.full(len(x), theta[0])
+            for stack, own in zip(self.stacks, self.split(theta), strict=True):
+                result, _ = jax.lax.scan(add, result, (stack.basis, stack.pick(x), own))
+            return result
 
-        total = jnp.full(len(x), theta[0])
-        for stack, thetas in zip(self.stacks, self.split(theta), strict=True):
-            total, _ = jax.lax.scan(add, total, (stack.basis, np.array(stack.columns), thetas))
-        return total
+        def add(result: Array, term: tuple) -> tuple[Array, None]:
+            basis, x, theta = term
+            return result + basis.evaluate(x, theta, 0), None
+
+        return map_chunks(total, x, _WIDTH)
 
     def gram_from(self, design: Design, own: list[Array]) -> Array:
         """BᵀWB, given each term's own."""
@@ -120,19 +126,26 @@ def _between(first: Stack, second: Stack, design: Design) -> Array:
     tables = [jax.vmap(lambda basis: basis.table)(stack.basis) for stack in (first, second)]
 
     def add_cells(sums: Array, x: Array, weights: Array) -> Array:
-        located = [jax.vmap(Spline.locate)(stack.basis, stack.pick(x)) for stack in (first, second)]  # type: ignore[arg-type]
+        pieces, terms = first.locate(x)
+        located = [
+            (pieces, weights[None, :, None] * terms),
+            (pieces, terms) if first is second else second.locate(x),
+        ]
 
         @jax.checkpoint
-        def pair(terms: tuple[Array, Array]) -> Array:
+        def pair(_: None, terms: Any) -> tuple[None, Array]:
             places = [(piece[k], powers[k]) for (piece, powers), k in zip(located, terms, strict=True)]
-            moments = cell_moments(places, [table.shape[1] for table in tables], weights)
+            moments = cell_moments(places, [table.shape[1] for table in tables])
             one, other = (
                 table[k].reshape(-1, table.shape[-1]) for table, k in zip(tables, terms, strict=True)
             )
-            return one.T @ moments @ other
+            return None, one.T @ moments @ other
 
-        return sums + jax.lax.map(pair, (left, right))
+        # A scatter runs on one core, so two pairs go side by side.
+        return sums + jax.lax.scan(pair, None, (left, right), unroll=2)[1]
 
     start = jnp.zeros((len(left), first.basis.size, second.basis.size))
-    sums = fold_chunks(add_cells, start, design.x, design.weights, tables[0].shape[2] * tables[1].shape[2])
+    sums = fold_chunks(
+        add_cells, start, design.x, design.weights, 2 * tables[0].shape[2] * tables[1].shape[2]
+    )
     return total.at[left, :, right].set(sums)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.joint import JointProblem, column_design
+from jaxsmooth.engines.joint import JointProblem, column_design, count_levels
 from jaxsmooth.engines.spectral import BasisCurve
 from jaxsmooth.engines.sums import Sum
 from jaxsmooth.seam import Design, Problem, Totals
@@ -55,7 +55,7 @@ class AdditiveProblem(JointProblem):
 
     def advice(self, value: Array) -> Array:
         crowded = []
-        free, counts = self.basis.split(self.penalties.free), jnp.sum(self.design.levels < jnp.inf, axis=1)
+        free, counts = self.basis.split(self.penalties.free), count_levels(self.design.levels)
         for stack, dfs, frees in zip(
             self.basis.stacks, self.basis.split(self.unknown_dfs(value)), free, strict=True
         ):
@@ -81,7 +81,7 @@ class AdditiveProblem(JointProblem):
 
 
 def name_constant_columns(design: Design, columns: Any) -> str:
-    constant = [j for j in columns if np.sum(np.asarray(design.levels[j]) < np.inf) == 1]
+    constant = [j for j in columns if count_levels(design.levels[j]) == 1]
     return "".join(f" Column {j} of `x` is constant: drop it." for j in constant)
 
 

@@ -93,9 +93,10 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
 
 def _known(xp: ModuleType, x: Any) -> tuple[Any, Any]:
     """x with a known row in place of each unknown one, and which were known."""
-    known = xp.isfinite(x) if x.ndim == 1 else xp.isfinite(x).all(axis=1)
+    known = xp.isfinite(x)
     if xp is np and known.all():
-        return x, known
+        return x, np.ones(len(x), bool)
+    known = known if x.ndim == 1 else known.all(axis=1)
     stand_in = xp.nan_to_num(x[xp.argmax(known)], posinf=0, neginf=0)
     return xp.where(known if x.ndim == 1 else known[:, None], x, stand_in[None]), known
 
