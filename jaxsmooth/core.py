@@ -5,6 +5,7 @@ share the leaf, except in `status`, which has the batch's full shape.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -30,7 +31,7 @@ def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: boo
 
 @partial(jax.jit, static_argnames=("shape", "may_agree"))
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
-    ndim, design = len(shape), data.design
+    ndim, design = len(shape), dataclasses.replace(data.design, curves=math.prod(shape))
     block = block_length(design.weights.shape[-1])
 
     def prepare(design: Design) -> Problem:

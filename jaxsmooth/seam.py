@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import Several, block_length, map_blocks, pytree
+from jaxsmooth.trees import Several, block_length, map_blocks, pytree, static
 
 EPS = float(jnp.finfo("float64").eps)
 # The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
@@ -34,6 +34,7 @@ class Design:
     n: Array  # rows with positive weight
     mean_weight: Any = 1.0  # over those rows
     log_weights: Any = 0.0  # Σ log wᵢ over those rows
+    curves: int = static(default=1)  # in the batch: many curves need no parallelism within each
 
 
 class Totals(NamedTuple):
@@ -86,6 +87,10 @@ class Problem(ABC):
     def likelihood(self, value: Array) -> tuple[Array | None, Array | None]:
         """The last two totals, for an engine that finds them faster alone."""
         return self.totals(value)[2:]
+
+    def rough_df(self, value: Array) -> Array:
+        """df to about seven digits, for placing the rough end of a search."""
+        return self.totals(value).df
 
     @abstractmethod
     def leverage(self, value: Array) -> Array:
@@ -160,6 +165,10 @@ class Problem(ABC):
     @property
     def value_shape(self) -> tuple[int, ...]:
         return self.smoother.value_shape
+
+    def for_scan(self) -> Self:
+        """A frozen problem, perhaps with cheaper totals that are only good enough to locate each dip."""
+        return self
 
     def advice(self, value: Array) -> Array:
         """A status that warns about a tuned value."""

@@ -10,6 +10,7 @@ and only their summaries are joined in sequence (compare Särkkä and García-Fe
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
@@ -42,33 +43,42 @@ class Message(NamedTuple):
         v = self.c / c * self.v + share * on_g * target
         return self._replace(c=c, v=v), share * self.c * (target - on_g * self.v) ** 2
 
-    def observe(self, weight: Array, y: Array, lever: Any = 0.0) -> "Message":
-        """Add weight × (f + lever g − y)²."""
+    def observe(self, weight: Array, y: Array) -> tuple["Message", Array]:
+        """Add weight × (f − y)², and give the constant that is left over."""
         a = self.a + weight
         keep, gain = self.a / a, weight / a
-        message = self.add_slope(weight * keep, lever - self.u, y - self.m)[0]
-        return message._replace(a=a, u=keep * self.u + gain * lever, m=keep * self.m + gain * y)
+        message, rest = self.add_slope(weight * keep, -self.u, y - self.m)
+        return message._replace(a=a, u=keep * self.u, m=keep * self.m + gain * y), rest
 
-    def join(self, other: "Message") -> "Message":
-        return self.observe(other.a, other.m, other.u).add_slope(other.c, 1.0, other.v)[0]
+    def join(self, *others: "Message") -> "Message":
+        """The sum of the messages. In closed form, it compiles to one pass over the rows."""
+        parts = (self, *others)
+        pairs = [(one.a * two.a * (one.u - two.u), one, two) for one, two in combinations(parts, 2)]
+        a = sum(part.a for part in parts)
+        ac = a * sum(part.c for part in parts) + sum(lever * (one.u - two.u) for lever, one, two in pairs)
+        acv = a * sum(part.c * part.v for part in parts) + sum(
+            lever * (one.m - two.m) for lever, one, two in pairs
+        )
+        u, m = sum(part.a * part.u for part in parts) / a, sum(part.a * part.m for part in parts) / a
+        return Message(a, u, m, ac / a, acv / ac)
 
     def mirrored(self) -> "Message":
         return self._replace(u=-self.u, v=-self.v)
 
-    def blur(self, noise: "Noise") -> tuple["Message", Array, Array]:
-        """The message about a state before this noise was added, and two factors of the determinant."""
+    def blur(self, noise: "Noise") -> tuple["Message", Array]:
+        """The message about a state before this noise was added, and its factor of the determinant."""
         a, u, m, c, v = self
         slope_growth = 1 + c * noise.gg
         inverse = 1 / slope_growth
         height_growth = 1 + a * (noise.ff + u * (2 * noise.fg + u * noise.gg) + c * noise.det) * inverse
         pull = c * (noise.fg + u * noise.gg) * inverse
         blurred = Message(a / height_growth, (u - c * noise.fg) * inverse, m - pull * v, c * inverse, v)
-        return blurred, slope_growth, height_growth
+        return blurred, slope_growth * height_growth
 
-    def back(self, gap: Array, q: Array) -> "Message":
-        """The message about the state one gap to the left."""
-        blurred = self.blur(Noise().after(gap, q))[0]
-        return blurred._replace(u=blurred.u + gap)
+    def back(self, gap: Array, q: Array) -> tuple["Message", Array]:
+        """The same, for the state one gap to the left."""
+        blurred, growth = self.blur(Noise().after(gap, q))
+        return blurred._replace(u=blurred.u + gap), growth
 
     def height(self, shift: Any = 0.0) -> tuple[Array, Array]:
         """The mean and variance of f + shift × g."""
@@ -163,29 +173,40 @@ def _link(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
 
     def step(state: tuple, item: tuple[Summary, Product]) -> tuple[tuple, Message]:
         (entering, squares, log_det), (chunk, determinant) = state, item
-        (a, u, m, c, v), *growths = entering.blur(chunk.noise)
+        (a, u, m, c, v), growth = entering.blur(chunk.noise)
         f, g = chunk.f, chunk.g
         chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
         chunk, _, _ = chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)
-        log_det += determinant.log() + jnp.log(growths[0] * growths[1])
+        log_det += determinant.log() + jnp.log(growth)
         return (chunk.message, squares + chunk.squares, log_det), entering
 
     return jax.lax.scan(step, _filled((Message(), 0.0, 0.0), q), _summarize(rows, q), reverse=True)
 
 
+def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
+    """An information filter from right to left: its totals, and at each row the message of those after it."""
+
+    def step(state: tuple, row: Rows) -> tuple[tuple, Message]:
+        after, squares, determinant = state
+        message, rest = after.observe(row.weights, row.y)
+        message, growth = message.back(row.gaps, q)
+        return (message, squares + rest, determinant.times(growth)), after
+
+    return jax.lax.scan(step, (entering, *_filled((0.0, Product()), entering.a)), rows, reverse=True)
+
+
 def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     """The penalised RSS, and log|I + WK| + log|Xᵀ(W⁻¹ + K)⁻¹X| for the process's covariance K."""
-    (message, squares, log_det), _ = _link(rows, q)
+    if rows.y.shape[1] > 1:
+        (message, squares, log_det), _ = _link(rows, q)
+    else:
+        (message, squares, determinant), _ = _sweep(Rows(*map(jnp.ravel, rows)), q, _filled(Message(), q))
+        log_det = determinant.log()
     return squares, log_det + jnp.log(message.a * message.c)
 
 
 def from_the_right(rows: Rows, q: Array) -> Message:
-    """At each row, the message of the rows after it."""
-
-    def step(message: Message, row: Rows) -> tuple[Message, Message]:
-        return message.observe(row.weights, row.y).back(row.gaps, q), message
-
-    return jax.lax.scan(step, _link(rows, q)[1], rows, reverse=True)[1]
+    return _sweep(rows, q, _link(rows, q)[1] if rows.y.shape[1] > 1 else _filled(Message(), rows.y[0]))[1]
 
 
 def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
@@ -193,8 +214,4 @@ def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
     gaps = rows.gaps
     following = jnp.concatenate([gaps[1:], jnp.append(gaps[0, 1:], 0)[None]])
     mirrored = jax.tree.map(jnp.flip, rows._replace(gaps=following))
-    # One loop serves both directions, so that it compiles once.
-    both = jax.vmap(from_the_right, (1, None), 1)(
-        jax.tree.map(lambda *pair: jnp.stack(pair, 1), mirrored, rows), q
-    )
-    return Message(*(jnp.flip(part[:, 0]) for part in both)), Message(*(part[:, 1] for part in both))
+    return jax.tree.map(jnp.flip, from_the_right(mirrored, q)), from_the_right(rows, q)

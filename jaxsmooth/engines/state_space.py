@@ -3,8 +3,9 @@
 They work in units in which x spans (0, 1) and the mean weight is 1, on the residuals from a line.
 """
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,14 @@ from jaxsmooth.basis import ratio
 from jaxsmooth.engines import kalman
 from jaxsmooth.engines.export import to_ppoly
 from jaxsmooth.engines.kalman import Message, Rows
+from jaxsmooth.engines.sketch import RUN, sketch
 from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import block_length, pytree
+from jaxsmooth.trees import block_length, pytree, when
 
 # In those units this λ interpolates x that differ in the last bit, and still dwarfs the flat prior.
 _LEAST_LAM = 1e-55
+_LARGE = 16384  # rows
 
 
 class Frame(NamedTuple):
@@ -44,9 +47,21 @@ class Response(NamedTuple):
     residuals: Array  # folded
 
 
-def _fold(values: Array) -> Array:
-    """Rows as a (steps, chunks) array. A CPU wants chunks that fit its cache, and a GPU few steps."""
-    chunks = 2 ** max(0, round(math.log2(len(values)) / 2) + (-1 if jax.default_backend() == "cpu" else 0))
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _chunk_count(rows: int, curves: int = 1) -> int:
+    """A CPU wants few enough lanes to fit its cache, and a GPU wants few steps."""
+    power = round(math.log2(rows) / 2)
+    if not _on_cpu():
+        return 2**power
+    # Many curves fill the lanes by themselves, and one chunk needs half the arithmetic.
+    return 1 if curves >= 64 else 2 ** min(max(power - 1, 0), 9)
+
+
+def _fold(values: Array, chunks: int) -> Array:
+    """Rows as a (steps, chunks) array."""
     return jnp.pad(values, (0, -len(values) % chunks)).reshape(chunks, -1).T
 
 
@@ -66,13 +81,13 @@ class SplineCurve(Curve):
         """What the data to the left, seen in a mirror, and to the right say about the state at x."""
         index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
 
-        def side(messages: Message, index: Array) -> Message:
+        def side(messages: Message, index: Array, toward: int) -> Message:
             chunk, step = jnp.divmod(index, len(self.rows.y))
             message, row = jax.tree.map(lambda part: part[step, chunk], (messages, self.rows))
-            gap = (self.x[index] - x) / self.frame.width
-            return message.observe(row.weights, row.y).back(gap if messages is self.after else -gap, self.q)
+            gap = toward * (x - self.x[index]) / self.frame.width
+            return message.observe(row.weights, row.y)[0].back(gap, self.q)[0]
 
-        return side(self.before, index - 1), side(self.after, index)
+        return side(self.before, index - 1, 1), side(self.after, index, -1)
 
     def __call__(self, x: Array, deriv: int) -> Array:
         frame, inside = self.frame, self.frame.inside(x)
@@ -113,6 +128,7 @@ class StateSpaceProblem(Problem):
     weights: Array  # folded
     spread: Array  # Σ w (x − centre)²
     span: Array
+    sketch: tuple[Rows, Array, Array] | None = None  # its rows, constant and stiffness
 
     def respond(self, y: Array) -> Response:
         # The spline keeps any line, so the line taken out needs no derivative.
@@ -121,7 +137,7 @@ class StateSpaceProblem(Problem):
         origin = stop_gradient(y[jnp.argmax(weights)])
         y = y - origin
         sums = stop_gradient(jnp.stack([weights @ y / self.design.n, (weights * x) @ y / self.spread]))
-        return Response(sums.at[0].add(origin), _fold(y - sums[0] - sums[1] * x))
+        return Response(sums.at[0].add(origin), self._fold(y - sums[0] - sums[1] * x))
 
     @property
     def _rows(self) -> Rows:
@@ -132,7 +148,17 @@ class StateSpaceProblem(Problem):
         return 1 / (jnp.minimum(lam, 1e60) + _LEAST_LAM)
 
     def _likelihood(self, q: Array) -> tuple[Array, Array]:
-        squares, log_det = kalman.likelihood(self._rows, q)
+        if self.sketch is None:
+            squares, log_det = kalman.likelihood(self._rows, q)
+        else:
+            rows, constant, stiffness = self.sketch
+            squares, log_det = kalman.likelihood(rows, q)
+            # q enters through the loop's state, or XLA would hoist the exact filter out of it.
+            squares, log_det = when(
+                q * stiffness > 1e-3,
+                lambda state: kalman.likelihood(self._rows, state[0]),
+                (jnp.where(q * stiffness > 1e-3, q, squares + constant), log_det),
+            )
         weight = jnp.sum(self.weights)
         return squares * self.frame.weight, log_det - jnp.log(weight * self.spread)
 
@@ -146,32 +172,40 @@ class StateSpaceProblem(Problem):
         (squares, log_det), changes = jax.jvp(self._likelihood, (q,), (q,))
         return Totals(jnp.maximum(squares + changes[0], 0), 2 + changes[1], squares, log_det)
 
+    def rough_df(self, value: Array) -> Array:
+        shifts = np.linspace(-1e-3, 1e-3, self._side_by_side)
+        log_dets = jax.vmap(self.likelihood)(value * np.exp(shifts))[1]
+        return 2 - (log_dets[-1] - log_dets[0]) / 2e-3
+
     def curve(self, value: Array) -> SplineCurve:
         q = self._q(value)
         before, after = kalman.from_both_sides(self._rows, q)
         x, line = self.frame.inside(self.design.x), self.response.line
         return SplineCurve(frame=self.frame, line=line, q=q, x=x, rows=self._rows, before=before, after=after)
 
-    def _left_out(self, value: Array) -> Message:
-        """At each row, what all the other rows say."""
+    def _at_rows(self, value: Array, *own: Message) -> Message:
+        """At each row, what all the other rows say, with any message of its own."""
         before, after = kalman.from_both_sides(self._rows, self._q(value))
-        return after.join(before.mirrored())
+        return after.join(before.mirrored(), *own)
+
+    def _fold(self, values: Array) -> Array:
+        return _fold(values, self.gaps.shape[1])
 
     def _unfold(self, values: Array) -> Array:
         return values.T.ravel()[: len(self.design.weights)]
 
     def fitted(self, value: Array) -> Array:
         x, frame, line = self.design.x, self.frame, self.response.line
-        state = self._left_out(value).observe(self.weights, self.response.residuals)
-        height = self._unfold(state.height(_fold((x - frame.inside(x)) / frame.width))[0])
+        state = self._at_rows(value, Message(a=self.weights, m=self.response.residuals, c=0.0))
+        height = self._unfold(state.height(self._fold((x - frame.inside(x)) / frame.width))[0])
         return line[0] + (line[1] * frame.centred(x) + height)
 
     def leverage(self, value: Array) -> Array:
-        odds = self.weights * self._left_out(value).height()[1]
+        odds = self.weights * self._at_rows(value).height()[1]
         return self._unfold(odds / (1 + odds))
 
     def left_out_residuals(self, value: Array) -> Array:
-        mean, variance = self._left_out(value).height()
+        mean, variance = self._at_rows(value).height()
         exists = (self.design.level_count > 2) | (self.weights * variance < 1e-3 / EPS)
         return self._unfold(jnp.where(exists, self.response.residuals - mean, jnp.inf))
 
@@ -186,6 +220,18 @@ class StateSpaceProblem(Problem):
         state = right.join(left.mirrored())
         variance = 1 / state.c / frame.width**2 if deriv else state.height((x - inside) / frame.width)[1]
         return variance / frame.weight
+
+    def for_scan(self) -> Self:
+        if len(self.design.weights) <= _LARGE:
+            return self
+        padding = (0, -len(self.design.x) % RUN)
+        x = jnp.pad(self.frame.centred(self.frame.inside(self.design.x)), padding, mode="edge")
+        weights, y = (
+            jnp.pad(self._unfold(part), padding) for part in (self.weights, self.response.residuals)
+        )
+        x, weights, y, *rest = sketch(x, weights, y)
+        rows = Rows(*(_fold(part, _chunk_count(len(x))) for part in (jnp.diff(x, prepend=x[:1]), weights, y)))
+        return dataclasses.replace(self, sketch=(rows, *rest))
 
     def df_limits(self) -> tuple[Array, Array]:
         return jnp.asarray(2.0), self.design.level_count * 1.0
@@ -203,11 +249,17 @@ class StateSpaceProblem(Problem):
     @property
     def scan_size(self) -> int:
         rows = self.design.weights.shape[-1]
-        return 96 if rows <= 256 else 36 if rows <= 16384 else 24
+        return 72 if rows <= 256 else 27 if rows <= _LARGE else 21
+
+    @property
+    def _side_by_side(self) -> int:
+        """Every stage of a search scores this many values at a time, so that the filter compiles once."""
+        return 9 if self.design.weights.shape[-1] <= _LARGE else 3
 
     @property
     def totals_block_size(self) -> int:
-        return block_length(128 * self.gaps.shape[-1])
+        chunks = self.gaps.shape[-1]
+        return self._side_by_side if chunks > 1 and _on_cpu() else block_length(32 * chunks)
 
 
 def prepare(smoother: Smoother, design: Design) -> StateSpaceProblem:
@@ -229,13 +281,14 @@ def prepare(smoother: Smoother, design: Design) -> StateSpaceProblem:
             weights @ jnp.abs(distances) ** 3 / 3 / DF_MARGIN,
         ]
     )
+    chunks = _chunk_count(len(x), design.curves)
     return StateSpaceProblem(
         smoother=smoother,
         design=design,
         status=flag(count < 2, Status.TOO_FEW_X),
         frame=frame._replace(centre=stop_gradient(lower + offset * width)),
-        gaps=_fold(jnp.diff(x, prepend=x[:1]) / width),
-        weights=_fold(weights),
+        gaps=_fold(jnp.diff(x, prepend=x[:1]) / width, chunks),
+        weights=_fold(weights, chunks),
         spread=weights @ distances**2,
         span=stop_gradient(jnp.log(span) + jnp.log(weight) + 3 * jnp.log(width)),
     )

@@ -140,10 +140,11 @@ def _arrange_on_host(
     if sort and np.any(x[1:] < x[:-1]):
         order, position = np.argsort(x), np.empty(n, np.int32)
         position[order] = np.arange(n, dtype=np.int32)
-        live = np.take(live, order, -1)
+        if not live.all() or weighted:
+            live, weights = np.take(live, order, -1), np.take(weights, order, -1)
     x = _copy(x, size, x[-1 if order is None else order[-1]], 0, order)
     y = _copy(y[(None,) * (batch_ndim + 1 - y.ndim)], size, 0, -1, order)
-    weights = _copy(weights, size, 0, -1, order)
+    weights = _copy(weights, size, 0, -1)
 
     count: Any = np.count_nonzero(live, axis=-1)
     if x.ndim == 1:

@@ -120,9 +120,8 @@ def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]
     target = most_df(problem)
     inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
     # A step is dear on large data, where the exact place of this end hardly matters.
-    found = solve_df(
-        problem, target, rough, smooth, inside & needed, jnp.minimum(1e-13 * target**2 + 1e-10, 1e-2)
-    )
+    tolerance = jnp.minimum(1e-11 * target**2, 1e-1)
+    found = solve_df(problem, problem.rough_df, target, (rough, smooth), inside & needed, tolerance)
     return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
 
 
@@ -135,17 +134,17 @@ def too_rough(problem: Problem, value: Array) -> Array:
 
 
 def solve_df(
-    problem: Problem, target: Array, rough: Array, smooth: Array, needed: Array, tolerance: Any = 1e-10
+    problem: Problem, df: Callable[[Array], Array], target: Array, ends: tuple, needed: Array, tolerance: Any
 ) -> Array:
-    """The log value with this df. The logit of df is nearly linear, so a secant needs few steps."""
-    least, most = problem.df_limits()
+    """The log value between the ends with this df. Its logit is nearly linear, so a secant needs few steps."""
+    (least, most), (rough, smooth) = problem.df_limits(), ends
 
     def logit(df: Array) -> Array:
         return jnp.log(jnp.maximum(df - least, 0) / jnp.maximum(most - df, 0))
 
     def step(state: tuple) -> tuple:
         _, count, t, last_t, last_miss, rough, smooth = state
-        miss = logit(problem.totals(jnp.exp(t)).df) - logit(target)
+        miss = logit(df(jnp.exp(t))) - logit(target)
         rough, smooth = jnp.where(miss > 0, t, rough), jnp.where(miss > 0, smooth, t)
         slope = jnp.where(count == 0, 0.7 * jnp.sign(rough - smooth), (miss - last_miss) / (t - last_t))
         secant = t - miss / slope

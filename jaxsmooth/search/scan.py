@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmooth.basis import ratio
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import (
@@ -30,12 +31,15 @@ from jaxsmooth.search.base import (
     ties_for_best,
 )
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, when
+from jaxsmooth.trees import pytree
 
 TOLERANCE = 1e-6  # in the log value
 _NODES = np.arange(-4.0, 5.0)
-_TO_POWERS = np.linalg.inv(np.vander(_NODES))
-_WIDEST_STEP = 0.12  # scores vary on a scale of 1 in the log value, so one stencil usually suffices
+# From nine values to the coefficients of their polynomial, and of its first two derivatives.
+_TO_POWERS = np.stack(
+    [np.linalg.matrix_power(np.diag(np.arange(8.0, 0, -1), -1), k) for k in range(3)]
+) @ np.linalg.inv(np.vander(_NODES))
+_WIDEST_STEP = 0.27  # scores vary on a scale of 1 in the log value, so one stencil usually suffices
 _MAX_STENCILS = 40
 
 
@@ -47,15 +51,15 @@ class Scan(Search):
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 
-        def score(t: Array) -> Array:
-            return jax.lax.stop_gradient(score_all(frozen, criterion, jnp.exp(t)))
+        def score(t: Array, problem: Problem = frozen) -> Array:
+            return jax.lax.stop_gradient(score_all(problem, criterion, jnp.exp(t)))
 
         def scan(df: Array, is_last: Array) -> Path:
             rough, smooth = log_range(frozen, is_last)
             if frozen.first_scan_df < math.inf:
                 rough = jnp.where(is_last, rough, frozen.log_guess(df))
             grid = jnp.linspace(smooth, rough, frozen.scan_size)
-            return Path(grid, score(grid))
+            return Path(grid, score(grid, frozen.for_scan()))
 
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
@@ -78,13 +82,17 @@ def _refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) ->
     hopes = jnp.where((scores <= before) & (scores <= after) & jnp.isfinite(scores), hopes, jnp.inf)
     hopes = hopes.at[first].set(jnp.where(jnp.isfinite(scores[first]), -jnp.inf, jnp.inf))
 
+    # A parabola's vertex, tempered by square roots because a dip is steeper on its smooth side.
+    left, right = (jnp.sqrt(jnp.clip(side - scores, 0, 1e300)) for side in (before, after))
+    starts = grid + (grid[1] - grid[0]) / 2 * ratio(left - right, left + right)
+
     def beats(new: Array, best: Array) -> Array:
         return new < best - TIE * jnp.abs(best)
 
     def refine_next(state: tuple) -> tuple:
         hopes, best_t, best, converged = state
         index = jnp.argmin(hopes)
-        found = _refine(score, grid, scores, index)
+        found = _refine(score, grid, starts[index])
         better = beats(found.score, best) | ((index == first) & ~found.flat)
         return (
             jnp.where(jnp.arange(len(grid)) == index, jnp.inf, hopes),
@@ -101,60 +109,52 @@ def _refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) ->
 class _Estimate(NamedTuple):
     t: Array
     score: Array
+    step: Array  # the spacing of the next stencil
     done: Array
     flat: Array
     stencils: Array
 
 
-def _refine(score: Callable[[Array], Array], grid: Array, scores: Array, index: Array) -> _Estimate:
-    """The local minimum near one point of the grid."""
+def _refine(score: Callable[[Array], Array], grid: Array, start: Array) -> _Estimate:
+    """The local minimum near a point within the grid."""
     lower, upper = jnp.minimum(grid[0], grid[-1]), jnp.maximum(grid[0], grid[-1])
 
-    def improve(state: tuple) -> tuple:
-        last, centre, step, values, best = state
-        offset, lowest, error = _interpolate(values, best)
+    def improve(last: _Estimate) -> _Estimate:
+        step = last.step
+        centre = jnp.clip(last.t, lower + 4 * step, upper - 4 * step)
+        values = ranked(score(centre + step * _NODES))
+        offset, lowest, error = _interpolate(values, step)
         t = centre + step * offset
-        flat = jnp.max(values) - values[best] <= TIE * jnp.abs(values[best])
+        flat = jnp.max(values) - lowest <= TIE * jnp.abs(lowest)
         # At the edge of the stencil the minimum may lie beyond it, unless the range ends there.
         beyond = (jnp.abs(offset) == 4) & (jnp.minimum(t - lower, upper - t) > TOLERANCE / 2)
-        done = flat | (~beyond & (jnp.abs(step) * error < TOLERANCE) & (last.stencils > 0))
-        step = jnp.where(beyond, step, jnp.minimum(jnp.abs(step) / 4, _WIDEST_STEP))
-        centre = jnp.clip(t, lower + 4 * jnp.abs(step), upper - 4 * jnp.abs(step))
-        centre, values = when(~done, lambda s: (s[0], ranked(score(s[0] + step * _NODES))), (centre, values))
-        return _Estimate(t, lowest, done, flat, last.stencils + 1), centre, step, values, jnp.argmin(values)
+        done = flat | (~beyond & (step * error < TOLERANCE))
+        return _Estimate(t, lowest, jnp.where(beyond, step, step / 4), done, flat, last.stencils + 1)
 
-    # The first stencil is a stretch of the grid.
-    middle = jnp.clip(index, 4, len(grid) - 5)
-    start = _Estimate(grid[index], scores[index], jnp.array(False), jnp.array(False), jnp.array(0))
-    values = jax.lax.dynamic_slice(scores, (middle - 4,), (9,))
-    state = (start, grid[middle], grid[1] - grid[0], values, index - middle + 4)
-    return jax.lax.while_loop(lambda s: ~s[0].done & (s[0].stencils < _MAX_STENCILS), improve, state)[0]
+    step, no = jnp.minimum(jnp.abs(grid[1] - grid[0]) / 8, _WIDEST_STEP), jnp.array(False)
+    first = _Estimate(start, start, step, no, no, jnp.array(0))
+    return jax.lax.while_loop(lambda last: ~last.done & (last.stencils < _MAX_STENCILS), improve, first)
 
 
-def _interpolate(values: Array, best: Array) -> tuple[Array, Array, Array]:
-    """The minimum beside `best` of the polynomial through nine values: its place, height and error.
+def _interpolate(values: Array, step: Array) -> tuple[Array, Array, Array]:
+    """The minimum of the polynomial through nine values, beside the least: its place, height and error.
 
     The place and its error are in steps from the middle value.
     """
-    node, lowest = best - 4.0, values[best]
-    powers = _TO_POWERS @ (values - lowest)
-    slopes = powers[:-1] * np.arange(8.0, 0, -1)
-    bends = slopes[:-1] * np.arange(7.0, 0, -1)
-    left, right = jnp.maximum(node - 1, -4), jnp.minimum(node + 1, 4)
+    node, lowest = jnp.argmin(values) - 4.0, jnp.min(values)
+    powers, slopes, bends = _TO_POWERS @ (values - lowest)
 
     def newton(_: int, at: Array) -> Array:
         move = jnp.polyval(slopes, at) / jnp.maximum(jnp.abs(jnp.polyval(bends, at)), 1e-300)
-        return jnp.clip(at - move, left, right)
+        return jnp.clip(at - move, jnp.maximum(node - 1, -4), jnp.minimum(node + 1, 4))
 
     at = jax.lax.fori_loop(0, 5, newton, node)
-    # The last two differences stand in for the first that is left out, unless they are just rounding.
-    rest = math.factorial(8) * jnp.abs(powers[0]) + math.factorial(7) * jnp.abs(powers[1])
-    sharpness = jnp.abs(jnp.polyval(bends, at)) + jnp.abs(jnp.polyval(slopes, at))
-    error = jnp.where(rest <= 16 * TIE * jnp.abs(lowest), 0, jnp.minimum(rest / (72 * sharpness), 1))
-    smooth = jnp.all(jnp.isfinite(values)) & jnp.isfinite(at)
+    # A difference is about `step` times the one before, so the last two foretell the ninth, which is
+    # left out. Its effect on the slope grows from 1/630 of it in the middle to 1/9 at the edge.
+    seventh, eighth = math.factorial(7) * jnp.abs(powers[1]), math.factorial(8) * jnp.abs(powers[0])
+    slope_error = 2 * step * (eighth + step * seventh) * jnp.exp(0.27 * at**2) / 630
+    error = slope_error / (jnp.abs(jnp.polyval(bends, at)) + jnp.abs(jnp.polyval(slopes, at)))
+    error = jnp.where(seventh + eighth <= 16 * TIE * jnp.abs(lowest), 0, error)  # mere rounding
+    trusted = (error < 1e-3) & jnp.isfinite(at)  # not so at a kink, or beside an infinite score
     height = lowest + jnp.polyval(powers, at)
-    return (
-        jnp.where(smooth, at, node),
-        jnp.where(smooth, height, lowest),
-        jnp.where(smooth & (error < 0.01), error, 1),
-    )
+    return jnp.where(trusted, at, node), jnp.where(trusted, height, lowest), jnp.where(trusted, error, 1)

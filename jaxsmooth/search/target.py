@@ -43,6 +43,7 @@ class TargetDf(Search):
         # The limits themselves lie at 0 and ∞, so aim just inside them.
         reach = 20 * jnp.sign(smooth - rough)
         target = jnp.clip(wanted, least * (1 + 1e-11) + 1e-11, most * (1 - 1e-11))
-        t = solve_df(frozen, target, rough - reach, smooth + reach, reachable)
+        ends = (rough - reach, smooth + reach)
+        t = solve_df(frozen, lambda value: frozen.totals(value).df, target, ends, reachable, 1e-10)
         t = follow_root(lambda t, problem, df: problem.totals(jnp.exp(t)).df - df, t, (problem, self.df))
         return _unsearched(jnp.exp(t), flag(~reachable, Status.DF_UNREACHABLE))
