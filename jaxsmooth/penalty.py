@@ -74,7 +74,8 @@ def tensor(penalties: Sequence[ArrayLike], integrals: Sequence[ArrayLike]) -> li
 def adaptive(knots: ArrayLike, bounds: basis.Bounds, count: int = 5) -> list[Array]:
     """`count` penalties for the cubic `basis.bspline`, with Σ λⱼPⱼ = ∫λ(x)f″² by the trapezoid rule.
 
-    The rule uses the knots and bounds. λ(x) runs linearly in their rank, through evenly spaced λⱼ.
+    The rule uses the knots and bounds. λ(x) is a quadratic spline in their rank, with evenly spaced
+    knots and the λⱼ as its B-spline coefficients.
     """
     bends = basis.bspline(basis.knot_sequence(knots, bounds, 0), knots, bounds, deriv=2)
     return [bends.T @ (row[:, None] * bends) for row in adaptive_weights(knots, bounds, count)]
@@ -83,8 +84,8 @@ def adaptive(knots: ArrayLike, bounds: basis.Bounds, count: int = 5) -> list[Arr
 def adaptive_weights(knots: ArrayLike, bounds: basis.Bounds, count: int) -> Array:
     """Each of those penalties' weights on f″² at the knots and bounds."""
     ends = basis.knot_sequence(knots, bounds, 1)
-    place = jnp.minimum(np.arange(len(ends) - 2) / jnp.sum(ends[1:] < ends[-1]), 1) * (count - 1)
-    shares = 1 - jnp.abs(place[None] - np.arange(count)[:, None])
+    place = jnp.minimum(np.arange(len(ends) - 2) / jnp.sum(ends[1:] < ends[-1]), 1)
+    shares = basis.bspline(place, count - 3, (0.0, 1.0), degree=2).T
     return jnp.where(shares > 1e-9, shares, 0) * (ends[2:] - ends[:-2])[None] / 2
 
 

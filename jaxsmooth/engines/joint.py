@@ -104,7 +104,8 @@ class JointProblem(Problem):
         total, inverse = (jnp.where(acts.any(1), jnp.sum(r, 1, where=acts), 1) for r in (ratios, 1 / ratios))
         if self.root is not None:  # collinear columns hide their weakest combinations from the diagonal
             light = DF_MARGIN**2 / inverse
-            inverse = jnp.maximum(inverse, self.penalties.traces(light, self._factor(light)).first / light)
+            whitener = self._factor(light) * (strength > 0).T
+            inverse = jnp.maximum(inverse, self.penalties.traces(light, whitener).first / light)
         return jnp.log(jnp.stack([DF_MARGIN / inverse, total / DF_MARGIN]))
 
     def respond(self, y: Array) -> Response:

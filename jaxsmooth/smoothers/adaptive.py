@@ -28,10 +28,10 @@ class AdaptiveSpline(ManyPenalties):
     Attributes:
         lam: Those values from left to right, or None to have them chosen.
         knots: Interior knots, or their count, as for `PSpline`. For m distinct x the default count is
-            12∛m, but at most m/4 + 4 and 400. So that shapes stay static, `fit.smoother.knots` then ends
+            16∛m, but at most m/4 + 4 and 400. So that shapes stay static, `fit.smoother.knots` then ends
             with spare knots at the upper bound, which change nothing.
         bounds: The ends of the basis. The default is the range of x.
-        penalties: The number of values of λ.
+        penalties: The number of values of λ, at least 3.
     """
 
     lam: Any = traced(default=None, ndim=0)
@@ -40,7 +40,7 @@ class AdaptiveSpline(ManyPenalties):
     penalties: int = static(default=5)
 
     def __post_init__(self) -> None:
-        require_count(self.penalties, "penalties", 2)
+        require_count(self.penalties, "penalties", 3)
         object.__setattr__(self, "lam", as_field(self.lam))
         object.__setattr__(self, "knots", PSpline(knots=self.knots).knots)
 
@@ -78,7 +78,7 @@ class AdaptiveSpline(ManyPenalties):
 
 
 def _knot_count(xp: Any, distinct: Any) -> Any:
-    return xp.minimum(xp.minimum(xp.round(12 * xp.cbrt(distinct * 1.0)).astype(int), distinct // 4 + 4), 400)
+    return xp.minimum(xp.minimum(xp.round(16 * xp.cbrt(distinct * 1.0)).astype(int), distinct // 4 + 4), 400)
 
 
 def _default_knots(design: Design, bounds: Array) -> Array:
