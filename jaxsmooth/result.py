@@ -203,8 +203,11 @@ class Fit:
         problem, choice, layout = jax.tree.map(pick, (self.problem, self.choice, self.layout))
         return Fit(problem=problem, choice=choice, layout=layout, method=self.method)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw the data and the curve, and return the axes."""
+    def plot(self, ax: "Axes | None" = None) -> Any:
+        """Draw the data and the curve, and return the axes.
+
+        A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
+        """
         from jaxsmooth.plot import draw_fit
 
         return draw_fit(self, ax)
@@ -216,7 +219,7 @@ class Fit:
 
         def span(values: ArrayLike, style: str = ".4g") -> str:
             known = np.asarray(values)[~np.isnan(values)]
-            ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["nan"]
+            ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["none"]
             return " to ".join(dict.fromkeys(ends))
 
         batch = f"{' × '.join(map(str, self.status.shape))} curves, " * bool(self.status.ndim)

@@ -90,6 +90,15 @@ def test_terms_have_derivatives(mixed):
         surface.predict(x, deriv=1)
 
 
+def test_each_term_is_drawn(mixed):
+    axes = mixed.plot()
+    points, curve = axes[3].lines[:2]
+    assert_allclose(points.get_ydata(), mixed.terms[3].fitted + mixed.residuals)
+    assert_allclose(curve.get_ydata(), mixed.terms[3].predict(curve.get_xdata()))
+    levels, surface = axes[2].collections[0].levels, mixed.terms[2].predict(X[:, 2:4])
+    assert levels[0] < surface.min() < surface.max() < levels[-1]
+
+
 def test_chunks_cover_each_row_once():
     x, weights = np.random.default_rng(0).uniform(size=(2, 2501))
     total = chunks.fold_chunks(lambda total, x, weights: total + x @ weights, 0.0, x, weights, chunks.ENTRIES)
