@@ -80,6 +80,12 @@ def edge_tolerance(low: Array, high: Array) -> Array:
     return 4 * EPS * jnp.maximum(jnp.abs(low), jnp.abs(high))
 
 
+def support_edge(kernel: Kernel, bandwidth: Array, low: Array, high: Array) -> Array:
+    """The farthest that a compact kernel has positive weight. A point at h, up to rounding, is at h."""
+    tolerance = edge_tolerance(low, high)
+    return jnp.maximum(bandwidth + (-tolerance if kernel.continuous else tolerance), 0)
+
+
 @pytree
 class Window:
     """The weights and the polynomial basis of a local fit, for an array of targets.
@@ -90,7 +96,7 @@ class Window:
 
     kernel: Kernel = static()
     bandwidth: Array
-    edge: Array  # the farthest that a compact kernel has positive weight
+    edge: Array
     scale: Array  # 1 / the range of the data
     base: Array
     offset: Array
@@ -163,8 +169,7 @@ def window(
     levels below the target, for a caller that knows it.
     """
     low, high = levels[0], levels[count - 1]
-    tolerance = edge_tolerance(low, high)
-    edge = jnp.maximum(bandwidth + (-tolerance if kernel.continuous else tolerance), 0)
+    edge = support_edge(kernel, bandwidth, low, high)
 
     target = base + offset
     left = jnp.minimum(jnp.searchsorted(levels, target) if index is None else index, count) - 1

@@ -202,8 +202,14 @@ def _fast_totals(problem: LocalProblem, h: Array) -> Array:
 
 
 def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
+    return _spread_to_rows(
+        problem, local_sweep.by_level(problem.response.tree, problem.kernel, problem.degree, h)
+    )
+
+
+def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
     tree, level = problem.response.tree, problem.level
-    residual, slack = (a[level] for a in local_sweep.by_level(tree, problem.kernel, problem.degree, h))
+    residual, slack = (array.ravel()[level] for array in by_level)
     w, wy = (column[tree.leaves :].ravel()[level] for column in tree.sums[:2])
     share, level_mean = proxies.mean(w, problem.design.weights), proxies.mean(w, wy)
     leverage = share * (1 - slack)
@@ -215,14 +221,10 @@ def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
 
 
 def _fast_cv(problem: LocalProblem, h: Array) -> Array:
-    if problem.kernel.compact:
-        return _squares(problem, _fast_at_rows(problem, h))
+    weight = problem.common_weight
+    total, by_level = local_sweep.cv(problem.response.tree, problem.kernel, problem.degree, h, weight)
     return jax.lax.cond(
-        problem.common_weight > 0,
-        lambda: local_sweep.cv(
-            problem.response.tree, problem.kernel, problem.degree, h, problem.common_weight
-        ),
-        lambda: _squares(problem, _fast_at_rows(problem, h)),
+        weight > 0, lambda: total, lambda: _squares(problem, _spread_to_rows(problem, by_level))
     )
 
 

@@ -131,7 +131,7 @@ def _compact_route(tree: Tree, window: Window, index: Array) -> _Route:
         height = 31 - jax.lax.clz(jnp.minimum(room, (tree.leaves + leaf) & -(tree.leaves + leaf)))
         return tree.usable[(tree.leaves + leaf) >> height]
 
-    return _Route(*_leaf_range(tree, below.min(0), above.max(0)), node)
+    return _Route(below.min(0) // tree.points, jnp.minimum(above.max(0), tree.count - 1) // tree.points, node)
 
 
 def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array, skip: ArrayLike) -> _Route:
@@ -159,13 +159,8 @@ def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array
             jnp.minimum, jnp.where(reduce(jnp.logical_and, serves), ancestors, (tree.leaves + leaf)[None])
         )
 
-    return _Route(
-        *_leaf_range(tree, *jnp.searchsorted(tree.levels, jnp.stack([left.min(0), right.max(0)]))), node
-    )
-
-
-def _leaf_range(tree: Tree, first: Array, last: Array) -> tuple[Array, Array]:
-    return first // tree.points, jnp.minimum(last, tree.count - 1) // tree.points
+    first, last = tree.leaf_of(jnp.stack([left.min(0), right.max(0)]))
+    return _Route(first, last, node)
 
 
 def _walk(

@@ -4,16 +4,18 @@ A Gaussian fit is smooth across a node that is narrow beside the bandwidth. Ther
 the proxies alone, checked by its last Chebyshev coefficients, and interpolated. Sums over such a
 node are sums over its proxies, so a score costs nothing in n. A node that fails the check is split.
 Leaves are fitted point by point, each without its own level: at an isolated x, 1 − Lᵢᵢ rounds to 0.
+A compact kernel's fit has kinks, so it takes running sums, and leaves where those lose digits.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines import local_sums
+from jaxsmooth.engines import local_sums, running_sums
 from jaxsmooth.engines.proxies import Tree, chebyshev_transform, mean, span
 from jaxsmooth.kernels import Kernel
 
@@ -21,7 +23,7 @@ T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
 _LEAVES_AT_A_TIME = 128
 _TOP = 4096
-TILES = 16
+_TILES = 16
 
 
 class Leaves(NamedTuple):
@@ -40,44 +42,55 @@ class Pieces(NamedTuple):
     gain: Array  # (G, P): the leverage of a unit weight
 
 
+_compiled = partial(jax.jit, static_argnames=("kernel", "degree"))  # a search then traces each just once
+
+
+@_compiled
 def by_level(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Array, Array]:
     """The residual and the slack of every level."""
-
-    def store(arrays: tuple, leaves: Leaves) -> tuple:
-        return tuple(a.at[leaves.number].set(b, mode="drop") for a, b in zip(arrays, leaves[1:], strict=True))
-
-    residual, slack = _sweep(tree, kernel, degree, bandwidth, store, (jnp.zeros_like(tree.within),) * 2)
-    return residual.ravel(), slack.ravel()
+    return _sweep(tree, kernel, degree, bandwidth, _store, (jnp.zeros_like(tree.within),) * 2)
 
 
+@_compiled
 def rss_and_df(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> Array:
     def add_leaves(totals: Array, leaves: Leaves) -> Array:
         w, within = _leaf_sums(tree, leaves)
         df = jnp.sum(jnp.where(w > 0, 1 - leaves.slack, 0))
         return totals + jnp.stack([jnp.sum(within + w * leaves.residual**2), df])
 
-    def sum_pieces(pieces: Pieces) -> tuple[Array, Array]:
-        squares, safe = _squared_residuals(tree, pieces)
-        return jnp.stack([squares.sum(1), jnp.sum(tree.sums[0][pieces.nodes] * pieces.gain, 1)], 1), safe
+    def add_pieces(totals: Array, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:
+        squares, added = _squared_residuals(tree, pieces, wanted)
+        terms = squares, tree.sums[0][pieces.nodes] * pieces.gain
+        return totals + jnp.stack([jnp.sum(term, where=added[:, None]) for term in terms]), added
 
-    return _sweep(tree, kernel, degree, bandwidth, add_leaves, jnp.zeros(2), sum_pieces)
+    return _sweep(tree, kernel, degree, bandwidth, add_leaves, jnp.zeros(2), add_pieces)
 
 
-def cv(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, weight: Array) -> Array:
-    """The leave-one-out sum of squares, where every row has the same `weight`."""
+@_compiled
+def cv(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, weight: Array) -> tuple[Array, tuple]:
+    """The leave-one-out sum of squares, if every row has this `weight`. If it is 0, `by_level` instead.
 
-    def add_leaves(total: Array, leaves: Leaves) -> Array:
+    One sweep serves both cases, because a second would double the time to compile.
+    """
+
+    def add_leaves(state: tuple, leaves: Leaves) -> tuple:
         w, within = _leaf_sums(tree, leaves)
         slack = jnp.where(w > 0, leaves.slack + (1 - leaves.slack) * mean(w, w - weight), 1)
         within = jnp.where(w > weight, within, 0)
         squares = mean(slack, mean(slack, within)) + w * mean(slack, leaves.residual) ** 2
-        return total + jnp.sum(jnp.where(slack > 0, squares, jnp.inf))
+        return state[0] + jnp.sum(jnp.where(slack > 0, squares, jnp.inf)), _store(state[1], leaves)
 
-    def sum_pieces(pieces: Pieces) -> tuple[Array, Array]:
-        squares, safe = _squared_residuals(tree, pieces)
-        return jnp.sum(squares / (1 - weight * pieces.gain) ** 2, 1), safe
+    def add_pieces(state: tuple, pieces: Pieces, wanted: Array) -> tuple[tuple, Array]:
+        squares, added = _squared_residuals(tree, pieces, wanted & (weight > 0))
+        slack = jnp.where(added[:, None], 1 - weight * pieces.gain, 1)
+        return (state[0] + jnp.sum(squares / slack**2, where=added[:, None]), state[1]), added
 
-    return _sweep(tree, kernel, degree, bandwidth, add_leaves, jnp.zeros(()), sum_pieces)
+    start = jnp.zeros(()), (jnp.zeros_like(tree.within),) * 2
+    return _sweep(tree, kernel, degree, bandwidth, add_leaves, start, add_pieces)
+
+
+def _store(arrays: tuple, leaves: Leaves) -> tuple:
+    return tuple(a.at[leaves.number].set(b, mode="drop") for a, b in zip(arrays, leaves[1:], strict=True))
 
 
 def _leaf_sums(tree: Tree, leaves: Leaves) -> tuple[Array, Array]:
@@ -85,13 +98,13 @@ def _leaf_sums(tree: Tree, leaves: Leaves) -> tuple[Array, Array]:
     return w, tree.within.at[leaves.number].get(mode="fill", fill_value=0)
 
 
-def _squared_residuals(tree: Tree, pieces: Pieces) -> tuple[Array, Array]:
-    """The proxies of w(y − ŷ)², and whether they keep enough digits."""
+def _squared_residuals(tree: Tree, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:
+    """The proxies of w(y − ŷ)², and which of the `wanted` pieces keep enough digits."""
     w, wy, squares = (column[pieces.nodes] for column in tree.sums)
     centre = mean(w.sum(1), wy.sum(1))[:, None]
     value = pieces.value - centre
     residual = squares - value * (2 * (wy - centre * w) - value * w)
-    return residual, residual.sum(1) >= 1e-3 * squares.sum(1)
+    return residual, wanted & (residual.sum(1) >= 1e-3 * squares.sum(1))
 
 
 def _sweep(
@@ -99,72 +112,70 @@ def _sweep(
     kernel: Kernel,
     degree: int,
     bandwidth: Array,
-    visit: Callable[[Any, Leaves], Any],
-    start: Any,
-    sum_pieces: Callable[[Pieces], tuple[Array, Array]] | None = None,
-) -> Any:
-    """Fold `visit` over the leaves, except those of the nodes that `sum_pieces` can add at once."""
-    tiles = TILES if not kernel.compact else 4 * TILES
+    visit: Callable[[T, Leaves], T],
+    result: T,
+    add_pieces: Callable[[T, Pieces, Array], tuple[T, Array]] | None = None,
+) -> T:
+    """Fold `visit` over the leaves, except those of the nodes that `add_pieces` says it has added."""
+    tiles = 64 if kernel.compact else _TILES
 
     def one_batch(state: tuple) -> tuple:
-        queue, tail, head, result = state
+        head, tail, queue, result = state
         slots = head + jnp.arange(tiles)
-        active = slots < tail
+        head, active = jnp.minimum(head + tiles, tail), slots < tail
         nodes = jnp.where(active, queue[slots], tree.leaves)
         is_leaf = nodes >= tree.leaves
-        base, offset = tree.positions(nodes)
-        base, offset = jnp.where(is_leaf[None], offset.T, base[None]), jnp.where(is_leaf[None], 0, offset.T)
         tried = active & (is_leaf | _is_narrow(tree, nodes, bandwidth))
-        own = (nodes[None] - tree.leaves) * tree.points + jnp.arange(tree.points, dtype="int32")[:, None]
-        fit = local_sums.fit(
-            tree,
-            kernel,
-            degree,
-            bandwidth,
-            base,
-            offset,
-            active=tried,
-            index=jnp.minimum(own, tree.count.astype("int32") - 1) if kernel.compact else None,
-            skip=is_leaf[None],
-        )
-        value, gain = fit.value.T, fit.gain.T
+        pieces, has_left_out = _fit_nodes(tree, kernel, degree, bandwidth, nodes, tried)
 
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
-        slack = jnp.where(degree < fit.size.T, 1 / (1 + jnp.abs(w) * gain), 0)
-        index = jnp.where(active & is_leaf, nodes - tree.leaves, tree.leaves)
-        result = visit(result, Leaves(index, slack * (mean(w, wy) - value), slack))
-        head = jnp.minimum(head + tiles, tail)
+        slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * pieces.gain), 0)
+        number = jnp.where(active & is_leaf, nodes - tree.leaves, tree.leaves)
+        result = visit(result, Leaves(number, slack * (mean(w, wy) - pieces.value), slack))
         if kernel.compact:
-            return queue, tail, head, result
+            return head, tail, queue, result
 
-        pieces = Pieces(nodes, value, gain)
         smooth = tried & ~is_leaf & _is_smooth(tree, pieces)
-        pending = smooth
-        if sum_pieces is not None:
-            sums, safe = sum_pieces(pieces)
-            result += jnp.sum(jnp.where((smooth & safe).reshape(-1, *[1] * (sums.ndim - 1)), sums, 0), 0)
-            pending &= ~safe
-        result = _interpolate(tree, pieces, pending, visit, result)
-
+        result, added = (result, smooth & False) if add_pieces is None else add_pieces(result, pieces, smooth)
+        result = _interpolate(tree, pieces, smooth & ~added, visit, result)
         children = (2 * nodes[:, None] + jnp.arange(2, dtype=nodes.dtype)[None]).ravel()
         split = jnp.repeat(active & ~is_leaf & ~smooth, 2) & _holds_data(tree, children)
-        slots = jnp.where(split, tail + jnp.cumsum(split) - 1, len(queue))
-        return queue.at[slots].set(children, mode="drop"), tail + split.sum(), head, result
+        return head, *_push(tail, queue, children, split), result
 
-    state = *_first_nodes(tree, kernel, bandwidth), jnp.array(0), start
-    return jax.lax.while_loop(lambda state: state[2] < state[1], one_batch, state)[-1]
-
-
-def _first_nodes(tree: Tree, kernel: Kernel, bandwidth: Array) -> tuple[Array, Array]:
-    """A queue with room for every node, and its length. It starts with nodes that cover the data."""
-    nodes = jnp.arange(2 * tree.leaves, dtype="int32")
     if kernel.compact:
-        return nodes + tree.leaves, -(-tree.count.astype(int) // tree.points)
-    # Testing only the top of a large tree keeps the cost apart from n. The sweep splits the rest.
-    top = nodes[:_TOP]
-    narrow = _is_narrow(tree, top, bandwidth) & (top > 0)
-    first = (narrow | (2 * top >= len(top))) & ~narrow[top // 2] & _holds_data(tree, jnp.maximum(top, 1))
-    return nodes.at[jnp.where(first, jnp.cumsum(first) - 1, len(nodes))].set(top, mode="drop"), first.sum()
+        residual, slack, trusted = running_sums.fit(tree, kernel, degree, bandwidth)
+        number, done = jnp.arange(tree.leaves, dtype="int32"), trusted.all(1)
+        result = visit(result, Leaves(jnp.where(done, number, tree.leaves), residual, slack))
+        nodes, first = tree.leaves + number, ~done
+    else:
+        # Testing only the top of a large tree keeps the cost apart from n. The sweep splits the rest.
+        nodes = jnp.arange(min(_TOP, 2 * tree.leaves), dtype="int32")
+        narrow = _is_narrow(tree, nodes, bandwidth) & (nodes > 0)
+        first = (narrow | (2 * nodes >= len(nodes))) & ~narrow[nodes // 2] & _holds_data(tree, nodes)
+    empty = jnp.array(0)
+    state = empty, *_push(empty, jnp.zeros(2 * tree.leaves, "int32"), nodes, first), result
+    return jax.lax.while_loop(lambda state: state[0] < state[1], one_batch, state)[-1]
+
+
+def _push(tail: Array, queue: Array, nodes: Array, wanted: Array) -> tuple[Array, Array]:
+    slots = tail + jnp.cumsum(wanted)
+    return slots[-1], queue.at[jnp.where(wanted, slots - 1, len(queue))].set(nodes, mode="drop")
+
+
+def _fit_nodes(
+    tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, nodes: Array, active: Array
+) -> tuple[Pieces, Array]:
+    """The fit at each node's points, at a leaf without the point's own level, and whether it has full degree."""
+    is_leaf, (base, offset) = nodes[None] >= tree.leaves, tree.positions(nodes)
+    base, offset = jnp.where(is_leaf, offset.T, base[None]), jnp.where(is_leaf, 0, offset.T)
+    # This is a leaf's own level. In a narrow node any level is near enough to centre the basis.
+    first, count = span(tree, nodes)
+    index = first[None] * tree.points + count[None] * jnp.arange(tree.points, dtype="int32")[:, None]
+    index = jnp.minimum(index, tree.count.astype("int32") - 1)
+    fit = local_sums.fit(
+        tree, kernel, degree, bandwidth, base, offset, active=active, skip=is_leaf, index=index
+    )
+    return Pieces(nodes, fit.value.T, fit.gain.T), degree < fit.size.T
 
 
 def _is_narrow(tree: Tree, nodes: Array, bandwidth: Array) -> Array:

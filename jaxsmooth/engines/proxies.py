@@ -8,6 +8,8 @@ the data, so a gap costs nothing, and a sum never meets a y from outside its run
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +55,14 @@ class Tree:
         return jnp.where(is_leaf, 0, low), jnp.where(
             is_leaf[:, None], jnp.minimum(data, high[:, None]), proxies
         )
+
+    def leaf_of(self, x: Array) -> Array:
+        """The first leaf that reaches x, or the last with data. Wide steps make for few of them."""
+        x, node = jnp.minimum(x, self.high[1]), jnp.ones(x.shape, "int32")
+        for step in np.diff(np.r_[0 : self.height : 4, self.height]).tolist():
+            below = (node << step)[..., None] + np.arange(2**step, dtype="int32").reshape(*[1] * x.ndim, -1)
+            node = (node << step) + jnp.sum(self.high[below] < x[..., None], -1, dtype="int32")
+        return node - self.leaves
 
     def to_unit(self, nodes: Array, base: Array, offset: Array) -> Array:
         """Map each node's interval to [−1, 1]."""
@@ -165,19 +175,27 @@ def _merge(tree: Tree, parents: Array, w: Array, wy: Array, squares: Array) -> t
     squares = squares + shift * (2 * (wy - own * w) + shift * w)
 
     u = tree.to_unit(children // 2, *tree.positions(children)).reshape(len(parents), -1).T
-    _, polynomials = jax.lax.scan(
-        lambda pair, _: ((pair[1], 2 * u * pair[1] - pair[0]), pair[0]),
-        (jnp.ones_like(u), u),
-        length=tree.points,
-    )
+    polynomials = _products(jnp, u, tree.points)
+    to_proxies = np.linalg.inv(_products(np, chebyshev_points(tree.points)[:, None], tree.points)[:, :, 0]).T
 
     def transfer(column: Array) -> Array:
         column = column.reshape(len(parents), -1).T
         # Written out, a sum vectorises several times better than XLA's own reduction.
         moments = sum(polynomials[:, i] * column[i, None] for i in range(len(u)))
-        return jnp.einsum("kg,kp->gp", moments, chebyshev_transform(tree.points))
+        return jnp.einsum("kg,kp->gp", moments, to_proxies)
 
     return transfer(w), transfer(wy), transfer(squares)
+
+
+def _products(xp: ModuleType, u: Any, count: int) -> Any:
+    """A basis along a new first axis: for degree k, the product of T₁, T₂, T₄, … by the bits of k.
+
+    It is nearly as well conditioned as Chebyshev's own, and needs no recurrence over k.
+    """
+    degrees, product = np.arange(count)[:, None, None], 1.0
+    for bit in range((count - 1).bit_length()):
+        product, u = product * xp.where(degrees >> bit & 1, u[None], 1), 2 * u * u - 1
+    return product
 
 
 def _is_spread(weights: Array, degree: int) -> Array:

@@ -1,0 +1,100 @@
+"""A local fit with a compact kernel at all of its own data, from running sums of powers.
+
+The kernel is a polynomial, so a window's moments are differences of running sums (Langrené and Warin,
+arXiv:1712.00993). Powers are taken from the centre of a cell one bandwidth wide, which keeps them
+small. A difference can still cancel, after a spike or in a cluster, so each fit bounds its own
+rounding error, and those that it cannot vouch for are left to the tree.
+"""
+
+import math
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.engines.proxies import Tree, eliminate, mean
+from jaxsmooth.kernels import Kernel, support_edge
+from jaxsmooth.seam import EPS
+
+_TOLERANCE = 5e-9  # of a bound that overstates the error many times
+
+
+def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Array, Array, Array]:
+    """For each level, shape (leaves, P): its mean y less the fit, its slack, and whether to trust them."""
+    low, high = tree.low[1], tree.high[1]
+    x = jnp.minimum(tree.levels, high)
+    w, wy = (column[tree.leaves :].ravel() for column in tree.sums[:2])
+    edge = jax.lax.stop_gradient(support_edge(kernel, bandwidth, low, high))
+    unit = jnp.minimum(edge, high - low) * (1 + 1e-6)
+    cell = jnp.floor((x - low) / unit)
+    cuts = _cuts(tree, x, cell, edge)
+
+    def from_centre(step: int) -> Array:
+        return (x - (low + (cell + (step + 0.5)) * unit)) / unit
+
+    # The runs lie in the previous cell, in the target's own on either side of it, and in the next.
+    steps, sides = [-1, 0, 0, 1], [-1, -1, 1, 1]
+    if kernel.power % 2 == 0:
+        del steps[2], sides[2], cuts[2]
+    terms = {
+        kernel.power * k: math.comb(kernel.exponent, k) * (-((unit / bandwidth) ** kernel.power)) ** k
+        for k in range(kernel.exponent + 1)
+    }
+
+    def moments(column: Array, count: int) -> list[Array]:
+        """Σ column × K × (distance/unit)ʲ over each window, for j below `count`."""
+        running = [_running(column * from_centre(0) ** k) for k in range(max(terms) + count)]
+        totals = [jnp.zeros_like(x)] * count
+        for (start, stop), step, side in zip(pairwise(cuts), steps, sides, strict=True):
+            sums = _recentre([sums[stop] - sums[start] for sums in running], from_centre(step))
+            totals = [
+                total + sum(c * side**k * sums[j + k] for k, c in terms.items())
+                for j, total in enumerate(totals)
+            ]
+        return totals
+
+    left, right = moments(w, 2 * degree + 1), moments(wy, degree + 1)
+    lower, pivots = eliminate(jnp.stack([jnp.stack(left[i : i + degree + 1]) for i in range(degree + 1)]))
+    row = sum(lower[k] * mean(pivots[k], lower[k, 0])[None] for k in range(degree + 1))
+    value, slack = sum(row[k] * right[k] for k in range(degree + 1)), 1 - w * row[0]
+
+    start, stop = cuts[0], cuts[-1]
+    growth = EPS * 4**degree * sum(jnp.abs(c) * 2**k for k, c in terms.items())
+    allowed = _TOLERANCE * jnp.min(pivots, 0)
+    weights, sizes = _running(w), _running(jnp.abs(wy))
+    mean_size = mean(weights[stop] - weights[start], sizes[stop] - sizes[start])
+    trusted = (
+        (growth * weights[stop] <= allowed)
+        & (growth * sizes[stop] <= allowed * mean_size)
+        & (cell[start] >= cell - 1)
+        & (cell[stop - 1] <= cell + 1)
+        & (cell < 2.0**50)
+        & (stop - start > degree + 1)
+        & (slack > 0.1)
+    )
+    results = jnp.where(trusted, mean(w, wy) - value, 0), jnp.where(trusted, slack, 1), trusted | (w == 0)
+    residual, slack, trusted = (array.reshape(-1, tree.points) for array in results)
+    return residual, slack, trusted
+
+
+def _cuts(tree: Tree, x: Array, cell: Array, edge: Array) -> list[Array]:
+    """For each level, where its window starts, its cell starts, it lies, its cell ends and its window ends."""
+    own = jnp.arange(len(x), dtype="int32")
+    stop = jnp.minimum(jnp.searchsorted(tree.levels, x + edge, "right"), tree.count.astype("int32"))
+    # Windows are symmetric, so a window starts after the last one that stops short of its target.
+    start = jnp.cumsum(jnp.zeros_like(own).at[stop].add(1, mode="drop", indices_are_sorted=True))
+    run = jnp.cumsum(jnp.diff(cell, prepend=cell[:1]) > 0, dtype="int32")
+    first = jnp.full(len(x) + 1, len(x), "int32").at[run].min(own, indices_are_sorted=True)
+    return [start, jnp.maximum(first[run], start), own, jnp.minimum(first[run + 1], stop), stop]
+
+
+def _running(values: Array) -> Array:
+    return jnp.cumsum(jnp.pad(values, (1, 0)))
+
+
+def _recentre(sums: list[Array], centre: Array) -> list[Array]:
+    """Sums of (u − centre)ᵏ from those of uᵏ."""
+    for start in range(1, len(sums)):
+        sums = sums[:start] + [high - centre * low for low, high in pairwise(sums[start - 1 :])]
+    return sums
