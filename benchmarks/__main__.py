@@ -5,10 +5,10 @@ import subprocess
 
 import jax
 
-from benchmarks import several, splines
+from benchmarks import local, several, splines
 from benchmarks.harness import Job, installed, measure
 
-JOBS = splines.JOBS | several.JOBS
+JOBS = splines.JOBS | several.JOBS | local.JOBS
 
 
 def report(job: Job, peers: bool) -> None:

@@ -9,7 +9,9 @@ from benchmarks.data import wave
 from benchmarks.harness import Job, Python, R
 from benchmarks.splines import fitted
 
-NP = R('options(np.messages = FALSE); fitted(npreg(npregbw(y ~ x, regtype = "ll", bwmethod = "cv.ls")))', "np")
+NP = R(
+    'options(np.messages = FALSE); fitted(npreg(npregbw(y ~ x, regtype = "ll", bwmethod = "cv.ls")))', "np"
+)
 KERNSMOOTH = R("curve <- locpoly(x, y, bandwidth = dpill(x, y)); approx(curve$x, curve$y, x)$y", "KernSmooth")
 
 
@@ -44,10 +46,14 @@ JOBS = {
         {**GAUSSIAN, "np npregbw": NP, "statsmodels KernelReg": Python(kernel_reg, "statsmodels")},
     ),
     "local-1e6": Job(
-        "Local linear, Gaussian, CV, n = 10⁶", partial(wave, 10**6), {**GAUSSIAN, "dpill + locpoly": KERNSMOOTH}
+        "Local linear, Gaussian, CV, n = 10⁶",
+        partial(wave, 10**6),
+        {**GAUSSIAN, "dpill + locpoly": KERNSMOOTH},
     ),
     "local-far": Job(
-        "Local linear, Gaussian, GCV, n = 10⁶, one x far away", partial(with_far_x, 10**6), local_linear("gcv")
+        "Local linear, Gaussian, GCV, n = 10⁶, one x far away",
+        partial(with_far_x, 10**6),
+        local_linear("gcv"),
     ),
     "local-gap": Job("Local linear, Gaussian, CV, n = 10⁶, a long gap", partial(with_gap, 10**6), GAUSSIAN),
     "epanechnikov-1e4": Job("Local linear, Epanechnikov, GCV, n = 10⁴", partial(wave, 10**4), EPANECHNIKOV),

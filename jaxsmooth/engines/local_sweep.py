@@ -23,7 +23,6 @@ T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
 _LEAVES_AT_A_TIME = 128
 _TOP = 4096
-_TILES = 16
 
 
 class Leaves(NamedTuple):
@@ -117,7 +116,7 @@ def _sweep(
     add_pieces: Callable[[T, Pieces, Array], tuple[T, Array]] | None = None,
 ) -> T:
     """Fold `visit` over the leaves, except those of the nodes that `add_pieces` says it has added."""
-    tiles = 64 if kernel.compact else _TILES
+    tiles = 64 if kernel.compact else 16 if tree.leaves < _TOP else 32
 
     def one_batch(state: tuple) -> tuple:
         head, tail, queue, result = state

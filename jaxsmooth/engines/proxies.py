@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxsmooth.trees import pytree
 
-_BLOCK = 64  # nodes built at a time, which keeps the work in cache
+_BLOCK = 256  # nodes built at a time, which keeps the work in cache
 _MIN_PIVOT = 1e-3
 
 
@@ -122,7 +122,7 @@ def build(
         sums=tuple(jnp.pad(column, ((leaves, 0), (0, 0))) for column in (w, wy, squares)),
     )
     # Blocks run from the bottom row upwards. The top block holds several rows, so it runs once for each.
-    block = min(_BLOCK, leaves)
+    block = min(_BLOCK, max(2, leaves // 4))
     starts = np.r_[np.arange(leaves - block, 0, -block), np.zeros(block.bit_length() - 1, int)]
 
     def children(sums: tuple, start: Array) -> list[Array]:
@@ -176,7 +176,7 @@ def _merge(tree: Tree, parents: Array, w: Array, wy: Array, squares: Array) -> t
 
     u = tree.to_unit(children // 2, *tree.positions(children)).reshape(len(parents), -1).T
     polynomials = _products(jnp, u, tree.points)
-    to_proxies = np.linalg.inv(_products(np, chebyshev_points(tree.points)[:, None], tree.points)[:, :, 0]).T
+    to_proxies = np.linalg.inv(_products(np, chebyshev_points(tree.points), tree.points)).T
 
     def transfer(column: Array) -> Array:
         column = column.reshape(len(parents), -1).T
@@ -190,12 +190,12 @@ def _merge(tree: Tree, parents: Array, w: Array, wy: Array, squares: Array) -> t
 def _products(xp: ModuleType, u: Any, count: int) -> Any:
     """A basis along a new first axis: for degree k, the product of T₁, T₂, T₄, … by the bits of k.
 
-    It is nearly as well conditioned as Chebyshev's own, and needs no recurrence over k.
+    It is nearly as well conditioned as Chebyshev's own, and needs no long recurrence.
     """
-    degrees, product = np.arange(count)[:, None, None], 1.0
-    for bit in range((count - 1).bit_length()):
-        product, u = product * xp.where(degrees >> bit & 1, u[None], 1), 2 * u * u - 1
-    return product
+    basis = [xp.ones_like(u)]
+    while len(basis) < count:
+        basis, u = basis + [lower * u for lower in basis], 2 * u * u - 1
+    return xp.stack(basis[:count])
 
 
 def _is_spread(weights: Array, degree: int) -> Array:
