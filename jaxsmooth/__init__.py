@@ -4,8 +4,9 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from jaxsmooth import basis, datasets, dense, penalty
+from jaxsmooth import basis, datasets, dense, penalty, theory
 from jaxsmooth.fitting import fit, prepare
+from jaxsmooth.plugin import plugin_bandwidth
 from jaxsmooth.result import Fit
 from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
 from jaxsmooth.search import Descent, Grid
@@ -46,7 +47,9 @@ __all__ = [
     "gcv",
     "gcv_taylor",
     "penalty",
+    "plugin_bandwidth",
     "prepare",
     "reml",
     "rss",
+    "theory",
 ]

@@ -164,7 +164,7 @@ def _push(tail: Array, queue: Array, nodes: Array, wanted: Array) -> tuple[Array
 def _fit_nodes(
     tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, nodes: Array, active: Array
 ) -> tuple[Pieces, Array]:
-    """The fit at each node's points, at a leaf without the point's own level, and whether it has full degree."""
+    """The fit at each node's points, and whether it has full degree. A leaf's points leave themselves out."""
     is_leaf, (base, offset) = nodes[None] >= tree.leaves, tree.positions(nodes)
     base, offset = jnp.where(is_leaf, offset.T, base[None]), jnp.where(is_leaf, 0, offset.T)
     # This is a leaf's own level. In a narrow node any level is near enough to centre the basis.

@@ -56,8 +56,10 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
 
     left, right = moments(w, 2 * degree + 1), moments(wy, degree + 1)
     lower, pivots = eliminate(jnp.stack([jnp.stack(left[i : i + degree + 1]) for i in range(degree + 1)]))
-    row = sum(lower[k] * mean(pivots[k], lower[k, 0])[None] for k in range(degree + 1))
-    value, slack = sum(row[k] * right[k] for k in range(degree + 1)), 1 - w * row[0]
+    row = [
+        sum(lower[k, j] * mean(pivots[k], lower[k, 0]) for k in range(degree + 1)) for j in range(degree + 1)
+    ]
+    value, slack = sum(map(jnp.multiply, row, right)), 1 - w * row[0]
 
     start, stop = cuts[0], cuts[-1]
     growth = EPS * 4**degree * sum(jnp.abs(c) * 2**k for k, c in terms.items())
@@ -79,7 +81,7 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
 
 
 def _cuts(tree: Tree, x: Array, cell: Array, edge: Array) -> list[Array]:
-    """For each level, where its window starts, its cell starts, it lies, its cell ends and its window ends."""
+    """For each level, indices: the starts of its window and its cell, its own, and the two ends."""
     own = jnp.arange(len(x), dtype="int32")
     stop = jnp.minimum(jnp.searchsorted(tree.levels, x + edge, "right"), tree.count.astype("int32"))
     # Windows are symmetric, so a window starts after the last one that stops short of its target.

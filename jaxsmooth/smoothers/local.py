@@ -9,7 +9,9 @@ from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.trees import pytree, static, traced
 
 
-class _Windowed(Smoother):
+class Windowed(Smoother):
+    """What the three share: each is a local polynomial of some degree, with some kernel."""
+
     tuned: ClassVar[str] = "bandwidth"
     sorts: ClassVar[bool] = True
     valid_values: ClassVar[str] = "It must be above 0, in the units of x. Leave it out to have it chosen."
@@ -37,7 +39,7 @@ class _Windowed(Smoother):
 
 
 @pytree
-class LocalPolynomial(_Windowed):
+class LocalPolynomial(Windowed):
     """Kernel-weighted least squares at each x. Derivative k is k! times coefficient k.
 
     A window with too few distinct x uses the highest degree that it supports. An empty one predicts
@@ -56,7 +58,7 @@ class LocalPolynomial(_Windowed):
 
 
 @pytree
-class NadarayaWatson(_Windowed):
+class NadarayaWatson(Windowed):
     """The kernel-weighted mean, lᵢ(x) ∝ wᵢK((xᵢ − x)/h): a `LocalPolynomial` of degree 0."""
 
     bandwidth: Any = traced(default=None, ndim=0)
@@ -66,7 +68,7 @@ class NadarayaWatson(_Windowed):
 
 
 @pytree
-class LocalAverage(_Windowed):
+class LocalAverage(Windowed):
     """The mean over |xᵢ − x| ≤ h, where h is the `bandwidth`. An empty window predicts NaN."""
 
     bandwidth: Any = traced(default=None, ndim=0)

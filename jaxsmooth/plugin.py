@@ -1,0 +1,133 @@
+"""The direct plug-in bandwidth of Ruppert, Sheather and Wand (1995)."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth import core
+from jaxsmooth.fitting import prepare
+from jaxsmooth.inputs import arrays
+from jaxsmooth.seam import Design, Problem
+from jaxsmooth.smoothers.local import LocalPolynomial
+from jaxsmooth.smoothers.projection import Polynomial, Regressogram
+
+_TRIM = 0.01  # of the rows, at each end
+_MARGIN = 0.05  # of the range, at each end, where the curvature is too noisy to use
+_MAX_BLOCKS, _ROWS_PER_BLOCK = 5, 20
+_MAX_POINTS = 4096
+_ROUGHNESS = 1 / (2 * math.sqrt(math.pi))  # ∫K² for the Gaussian
+
+
+def plugin_bandwidth(x: ArrayLike, y: ArrayLike) -> Array:
+    """A Gaussian bandwidth for a local linear fit, from estimates of the terms of its asymptotic risk.
+
+    It is h = (∫K² σ² (b − a) / (n θ))^⅕, where θ is the mean of r″². Quartics in blocks give pilot
+    bandwidths, a local cubic then gives θ, and a local line σ². Like `dpill` in R's KernSmooth it leaves
+    out the outer 1% of x at each end, but it does not bin.
+
+    The blocks have equal counts, so they can split a run of tied x. They do so in the order given, as
+    `dpill` does, and the order of tied rows can then move the result.
+
+    Args:
+        x: Shape (n,), in any order.
+        y: Shape (n,), or (…, n) for a bandwidth for each curve. NaN leaves a row out.
+
+    Raises:
+        ValueError: If the rule has no answer. Under `jit`, or for some curves of a batch, it is NaN.
+    """
+    rows_only = Regressogram()  # of the smoothers that sort, it prepares the least
+    x = arrays.read_x(x, rows_only)
+    y = arrays.read_rows(y, "y", len(x))
+    xp = arrays.namespace((x, y))
+    # Sorted here, tied rows keep their order. An unknown x goes to the end as a missing y.
+    order = xp.argsort(x, stable=True)
+    x, y = xp.take(x, order), xp.take(y, order, -1)
+    unknown = xp.isnan(x)
+    x = xp.where(unknown, x[xp.maximum(xp.sum(~unknown) - 1, 0)], x)
+    y = xp.where(xp.broadcast_to(unknown, y.shape), np.nan, y)
+    h = core.read(_bandwidth, prepare(x, y, rows_only), np.ones(()))
+    if not arrays.is_traced(h) and np.isnan(h).all():
+        raise ValueError(
+            "The plug-in rule needs at least 6 rows, 5 distinct x and some noise in y. "
+            "Let jaxsmooth.fit(x, y, LocalPolynomial()) choose the bandwidth."
+        )
+    return h
+
+
+def _bandwidth(problem: Problem, _: Array) -> Array:
+    design, y = problem.design, problem.y
+    cut = jnp.floor(_TRIM * design.n)
+    n = design.n - 2 * cut
+    kept = _with_weights(design, _ranked(design, cut, cut + n))
+    low, high = kept.levels[0], kept.levels[kept.level_count - 1]
+    points, shares = _sample(kept, n)
+
+    # With x in units of its range, high derivatives neither overflow nor underflow.
+    rss, noise, theta24 = _blocked_quartics(design, y, cut, n, high - low)
+    usable = (n > 5) & (kept.level_count >= 5) & (rss > 1e4 * problem.rounding)
+    factor = jnp.where(theta24 < 0, 3 / 4, 15 / 8) * _ROUGHNESS
+    pilot = (high - low) * (factor * noise / (jnp.abs(theta24) * n)) ** (1 / 7)
+    curvature = LocalPolynomial(degree=3).prepare(kept).with_y(y).curve(pilot)(points, 2) * (high - low) ** 2
+    inner = jnp.minimum(points - low, high - points) >= _MARGIN * (high - low) * (1 - 1e-6)
+    theta22 = jnp.sum(shares * curvature**2, where=inner)
+
+    constant = 4 * (1 / 2 + 2 * math.sqrt(2) - 4 / 3 * math.sqrt(3)) / math.sqrt(2 * math.pi)
+    pilot = (high - low) * (constant * (noise / (theta22 * n)) ** 2) ** (1 / 9)
+    line = LocalPolynomial().prepare(kept).with_y(y)
+    totals = line.totals(pilot)
+    noise = totals.rss / (n - 2 * totals.df + n * shares @ line.variance(pilot, points, 0))
+    h = (high - low) * (_ROUGHNESS * noise / (theta22 * n)) ** (1 / 5)
+    return jnp.where(usable & (h > 0) & (h < jnp.inf), h, jnp.nan)
+
+
+def _ranked(design: Design, first: Array, end: Array) -> Array:
+    """Weight 1 for the rows whose rank is in [first, end)."""
+    ranks = jnp.cumsum(design.weights)
+    return jnp.where((first < ranks) & (ranks <= end), design.weights, 0)
+
+
+def _with_weights(design: Design, weights: Array) -> Design:
+    """The design cut down to one run of its levels."""
+    first = jnp.sum(design.levels < jnp.min(design.x, where=weights > 0, initial=jnp.inf))
+    count = jnp.sum(design.levels <= jnp.max(design.x, where=weights > 0, initial=-jnp.inf)) - first
+    levels = jnp.where(jnp.arange(len(weights)) < count, jnp.roll(design.levels, -first), jnp.inf)
+    return dataclasses.replace(
+        design, weights=weights, levels=levels, level_count=count, n=jnp.sum(weights > 0)
+    )
+
+
+def _sample(design: Design, n: Array) -> tuple[Array, Array]:
+    """Points, and shares that sum to 1, for the mean of a smooth function over the rows."""
+    if len(design.x) <= _MAX_POINTS:
+        return jnp.where(design.weights > 0, design.x, design.levels[0]), design.weights / n
+    ranks = n * (jnp.arange(_MAX_POINTS) + 0.5) / _MAX_POINTS
+    return design.x[jnp.searchsorted(jnp.cumsum(design.weights), ranks)], jnp.full(
+        _MAX_POINTS, 1 / _MAX_POINTS
+    )
+
+
+def _blocked_quartics(design: Design, y: Array, first: Array, n: Array, unit: Array) -> tuple[Array, ...]:
+    """The RSS, σ² and the mean of r″r⁗, at the count of blocks with the least Mallows' Cp."""
+    counts = np.arange(1, _MAX_BLOCKS + 1)
+    blocks = np.array([(count, block) for count in counts for block in range(count)])
+
+    def one_block(place: Array) -> Array:
+        count, block = place
+        start = first + block * (n // count)
+        end = jnp.where(block == count - 1, first + n, start + n // count)
+        part = dataclasses.replace(design, weights=_ranked(design, start, end))
+        quartic = Polynomial(max_degree=4).prepare(part).with_y(y)
+        curve, x = quartic.curve(jnp.array(4.0)), design.x
+        products = (curve(x, 2) * unit**2) * (curve(x, 4) * unit**4)
+        return jnp.stack([quartic.response.rss, jnp.sum(part.weights * products, where=part.weights > 0) / n])
+
+    rss, theta24 = jax.ops.segment_sum(jax.lax.map(one_block, blocks), blocks[:, 0] - 1, _MAX_BLOCKS).T
+    most = jnp.clip(n // _ROWS_PER_BLOCK, 1, _MAX_BLOCKS).astype(int)
+    cp = rss / rss[most - 1] * (n - 5 * most) + 10 * counts
+    best = jnp.argmin(jnp.where(counts <= most, cp, jnp.inf))
+    return rss[best], rss[best] / (n - 5 * (best + 1)), theta24[best]
