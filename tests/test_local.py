@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
-import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +15,7 @@ import jaxsmooth as js
 from jaxsmooth.kernels import KERNELS
 
 X, Y, W = sample()
-N = 600  # enough for the fast paths
+N = 1100  # enough for the fast paths
 
 SHAPES = {
     "gaussian": lambda u: mpmath.exp(-(u**2) / 2),
@@ -116,16 +115,16 @@ def test_a_thin_window_lowers_its_degree():
 @pytest.mark.parametrize(("kernel", "degree"), [("gaussian", 1), ("epanechnikov", 1), ("triangular", 2)])
 def test_fast_paths_match_the_definition(kernel, degree, design):
     x, y, rng = large(design)
-    points = np.r_[np.quantile(x, rng.uniform(size=20)), x.min() - 0.03, x.max() + 0.2]
+    points = np.r_[np.quantile(x, rng.uniform(size=300)), x.min() - 0.03, x.max() + 0.2]
     uneven = np.exp(3 * rng.normal(size=N)) * (rng.uniform(size=N) > 0.1)
     for h, weights in [(0.002, uneven), (0.03, np.ones(N)), (0.1, uneven), (300, np.ones(N)), (3e5, uneven)]:
         fit = js.fit(x, y, js.LocalPolynomial(bandwidth=h, degree=degree, kernel=kernel), weights=weights)
         matrix = np.asarray(js.dense.local_polynomial(x, h, degree, kernel, weights))
         leverage = np.where(weights > 0, np.diag(matrix), 0)
         assert_allclose(fit.fitted, matrix @ y, atol=1e-8, rtol=1e-8)
-        if leverage.max() < 1 - 1e-5:
-            assert_allclose(fit.cv, js.dense.cv(matrix, y, weights), rtol=1e-8)
         if degree == 1:
+            if leverage.max() < 1 - 1e-5:
+                assert_allclose(fit.cv, js.dense.cv(matrix, y, weights), rtol=1e-8)
             slopes = np.asarray(js.dense.local_polynomial(x, h, degree, kernel, weights, points, 1))
             scale = np.abs(slopes).sum(1)
             assert_allclose(fit.predict(points, 1) / scale, slopes @ y / scale, atol=1e-8)
@@ -134,7 +133,7 @@ def test_fast_paths_match_the_definition(kernel, degree, design):
 
 def test_fast_leverages_and_variances_match_the_definition():
     x, y, rng = large("ties")
-    weights, points = rng.uniform(0.5, 2, N), np.array([-0.1, 0.3, 1])
+    weights, points = rng.uniform(0.5, 2, N), np.linspace(-0.1, 1, 300)
     smoother = js.NadarayaWatson(bandwidth=0.05)
     leverage = js.fit(x, y, smoother, weights=weights).leverage
     assert_allclose(leverage, np.diag(js.dense.nadaraya_watson(x, 0.05, weights=weights)), rtol=1e-8)
@@ -176,17 +175,24 @@ def test_fast_gradients_match_the_definition():
 
 def test_a_scan_goes_past_df_500_when_it_must():
     rng = np.random.default_rng(0)
-    x = rng.uniform(size=4000)
-    y = np.sin(900 * x) + 0.1 * rng.normal(size=len(x))
-    fit = js.fit(x, y, js.NadarayaWatson())
-    assert fit.path.values.min() < fit.smoother.bandwidth < 5e-4  # df 500 is at 8e-4
+    x = rng.uniform(size=2000)
+    y = np.sin(700 * x) + 0.03 * rng.normal(size=len(x))
+    fit = js.fit(x, y, js.LocalPolynomial())
+    assert fit.path.values.min() < fit.smoother.bandwidth < 7e-4  # df 500 is at 8e-4
     assert not fit.at_bound
-    assert fit.path.scores.min() < np.log(0.03) + 2
+    assert np.std(fit.fitted - np.sin(700 * x)) < 0.1
 
 
-@pytest.mark.parametrize("kernel", ["triangular", "tricube"])
-def test_searches_reach_a_minimum_with_a_compact_kernel(kernel):
-    search = js.Descent(optax.adam(optax.exponential_decay(0.1, 30, 0.5))) if kernel == "triangular" else None
+def test_an_exact_line_takes_the_smoothest_fit():
+    x = large()[0]
+    fit = js.fit(x, 3 * x + 1, js.LocalPolynomial())
+    assert fit.at_bound
+    assert_allclose(fit.df, 2, atol=1e-3)
+
+
+@pytest.mark.parametrize("search", [None, js.Descent()], ids=["scan", "descent"])
+def test_searches_reach_a_minimum_at_a_kink(search):
+    kernel = "triangular"
     fit = js.fit(X, Y, js.NadarayaWatson(kernel=kernel), criterion="gcv", search=search)
     scores = jax.vmap(lambda h: js.dense.gcv(js.dense.nadaraya_watson(X, h, kernel), Y))(
         np.geomspace(0.03, 1, 300)

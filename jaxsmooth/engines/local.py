@@ -1,8 +1,10 @@
 """The problem of a local polynomial: by its definition for small data, and from a tree for large."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +20,14 @@ from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static
 
 MAX_EXACT_ROWS = 256
+_FEW_PAIRS = 2**20  # of targets and rows: the definition takes milliseconds, and compiles seconds sooner
 _POINTS_AT_A_TIME = 256
 
 
 class Response(NamedTuple):
     offset: Array  # taken out of y
-    tree: Any  # None for small data
+    tree: Any = None  # for large data
+    resolution: Any = None  # the RSS that the tree's own error would leave
 
 
 @pytree
@@ -40,7 +44,10 @@ class LocalProblem(Problem):
 
     def respond(self, y: Array) -> Response:
         offset = offset_of(y, self.design.weights)
-        return Response(offset, None if self.is_small else self._tree(y - offset, variance=False))
+        if self.is_small:
+            return Response(offset)
+        squares = jax.lax.stop_gradient(self.design.weights @ (y - offset) ** 2)
+        return Response(offset, self._tree(y - offset, variance=False), 1e-24 * squares)
 
     def totals(self, value: Array) -> Totals:
         return Totals(*self._either(_fast_totals, _exact_totals, value))
@@ -59,6 +66,8 @@ class LocalProblem(Problem):
         def exact(problem: LocalProblem, h: Array) -> Array:
             return _exact_points(problem, h, problem.design.x, 0, variance=False)
 
+        if len(self.level) ** 2 <= _FEW_PAIRS:
+            return exact(self, value) + self.response.offset
         return self._either(_fast_fitted, exact, value) + self.response.offset
 
     def curve(self, value: Array) -> "LocalCurve":
@@ -76,12 +85,14 @@ class LocalProblem(Problem):
         """The centred fit at x, or its variance."""
 
         def fast(problem: LocalProblem, h: Array, x: Array) -> Array:
-            tree = (
-                problem._tree(jnp.zeros_like(problem.design.x), True) if variance else problem.response.tree
-            )
+            # The square of a kernel needs more proxies than the kernel.
+            tree = problem._tree(0 * problem.design.x, variance) if variance else problem.response.tree
             return _fast_points(problem, tree, h, x, jnp.asarray(len(x)), deriv, variance)
 
-        return self._either(fast, lambda *args: _exact_points(*args, deriv, variance), value, x)  # type: ignore[call-arg]
+        exact = partial(_exact_points, deriv=deriv, variance=variance)
+        if len(x) * len(self.level) <= _FEW_PAIRS:
+            return exact(self, value, x)
+        return self._either(fast, exact, value, x)
 
     def df_limits(self) -> tuple[Array, Array]:
         most = self.design.level_count.astype(float)
@@ -98,6 +109,13 @@ class LocalProblem(Problem):
     def log_guess(self, df: Array) -> Array:
         return jnp.log(width_for_df(self.design, df)) + math.log(self.kernel.peak(self.degree))
 
+    def for_scan(self) -> Self:
+        """On very large data, wider nodes: the scan is three times faster, and good to seven digits."""
+        if len(self.level) <= 2**16:
+            return self
+        tree = dataclasses.replace(self.response.tree, max_width=1.7 * self.response.tree.max_width)
+        return dataclasses.replace(self, response=self.response._replace(tree=tree))
+
     @property
     def scan_size(self) -> int:
         """The criteria of large samples have fewer dips, and a Gaussian's have no kinks."""
@@ -105,7 +123,7 @@ class LocalProblem(Problem):
         if not self.kernel.continuous:
             return 256 if rows <= 4096 else 64
         if self.kernel.compact:
-            return 128 if rows <= 1024 else 48
+            return 256 if self.is_small else 128 if rows <= 4096 else 48
         return 64 if self.is_small else 24
 
     @property
@@ -114,11 +132,7 @@ class LocalProblem(Problem):
 
     @property
     def block_size(self) -> int:
-        return (
-            max(1, 2**18 // (local_exact.TILE * self.level.shape[-1]))
-            if self.is_small
-            else super().block_size
-        )
+        return max(1, 2**18 // (local_exact.TILE * self.level.shape[-1]))
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
         design, y = jax.lax.stop_gradient((self.design, y))
@@ -197,8 +211,14 @@ def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, varianc
     return local_exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
 
 
+def _resolved(problem: LocalProblem, squares: Array) -> Array:
+    """An exact fit has no residuals, so that the tree's error never chooses the bandwidth."""
+    return jnp.where(squares < problem.response.resolution, 0, squares)
+
+
 def _fast_totals(problem: LocalProblem, h: Array) -> Array:
-    return local_sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
+    rss, df = local_sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
+    return jnp.stack([_resolved(problem, rss), df])
 
 
 def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
@@ -223,9 +243,10 @@ def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
 def _fast_cv(problem: LocalProblem, h: Array) -> Array:
     weight = problem.common_weight
     total, by_level = local_sweep.cv(problem.response.tree, problem.kernel, problem.degree, h, weight)
-    return jax.lax.cond(
+    total = jax.lax.cond(
         weight > 0, lambda: total, lambda: _squares(problem, _spread_to_rows(problem, by_level))
     )
+    return _resolved(problem, total)
 
 
 def _fast_fitted(problem: LocalProblem, h: Array) -> Array:

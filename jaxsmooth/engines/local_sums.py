@@ -16,7 +16,6 @@ from jaxsmooth import kernels
 from jaxsmooth.engines.proxies import Tree, eliminate, mean, span
 from jaxsmooth.kernels import Kernel, Window
 
-MAX_WIDTH = 2.0  # of a node, in Gaussian bandwidths: its proxies are then good to about 1e-11
 _MIN_PIVOT = 1e-4
 _MAX_PASSES = 4
 _LOG_ACCURACY = 19.0
@@ -144,7 +143,7 @@ def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array
     left, right = target - reach, target + reach
     # The kernel is steeper where the points that matter are farther away.
     steepness = jnp.hypot(distance / h, jnp.sqrt(2 * (depth - usual_depth))) / 2.5
-    width = MAX_WIDTH * h / jnp.maximum(steepness, 1)
+    width = tree.max_width * h / jnp.maximum(steepness, 1)
     own = jnp.where(skip, target, jnp.nan)[:1]
 
     def node(leaf: Array) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.engines import local_sums, running_sums
-from jaxsmooth.engines.proxies import Tree, chebyshev_transform, mean, span
+from jaxsmooth.engines.proxies import MAX_WIDTH, Tree, chebyshev_transform, mean, span
 from jaxsmooth.kernels import Kernel
 
 T = TypeVar("T")
@@ -178,7 +178,7 @@ def _fit_nodes(
 
 
 def _is_narrow(tree: Tree, nodes: Array, bandwidth: Array) -> Array:
-    return tree.high[nodes] - tree.low[nodes] <= local_sums.MAX_WIDTH * bandwidth
+    return tree.high[nodes] - tree.low[nodes] <= tree.max_width * bandwidth
 
 
 def _holds_data(tree: Tree, nodes: Array) -> Array:
@@ -192,7 +192,8 @@ def _is_smooth(tree: Tree, pieces: Pieces) -> Array:
     scale = jnp.abs(pieces.value).min(1) + jnp.sqrt(jnp.abs(mean(w, squares)))
     # A level with nearly all the leverage needs its left-out fit, which only a leaf gives.
     modest = tree.heaviest[pieces.nodes] * pieces.gain.max(1) < 0.5
-    return (value_error <= _TOLERANCE * scale) & (gain_error <= _TOLERANCE * pieces.gain.min(1)) & modest
+    tolerance = _TOLERANCE * (tree.max_width / MAX_WIDTH) ** 14
+    return (value_error <= tolerance * scale) & (gain_error <= tolerance * pieces.gain.min(1)) & modest
 
 
 def _interpolate(tree: Tree, pieces: Pieces, wanted: Array, visit: Callable[[T, Leaves], T], result: T) -> T:

@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxsmooth.trees import pytree
 
+MAX_WIDTH = 2.0  # proxies are then good to about 1e-11; the error grows as the width to the 16th
 _BLOCK = 256  # nodes built at a time, which keeps the work in cache
 _MIN_PIVOT = 1e-3
 
@@ -34,6 +35,7 @@ class Tree:
     heaviest: Array  # (2 × leaves,): the largest weight of a level
     usable: Array  # (2 × leaves,): the node if its data are well spread, else the same of its left child
     sums: tuple[Array, ...]  # (2 × leaves, P): of w, wy and w(y − the node's mean)²
+    max_width: Array  # of a node that stands in for its data, in Gaussian bandwidths
 
     @property
     def leaves(self) -> int:
@@ -115,6 +117,7 @@ def build(
         levels=levels,
         count=count,
         within=within,
+        max_width=jnp.array(MAX_WIDTH),
         low=levels[jnp.minimum(first * points, count - 1)],
         high=levels[jnp.minimum(last * points, count) - 1],
         heaviest=_upwards(jnp.maximum, w.max(1)),

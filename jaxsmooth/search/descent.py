@@ -108,6 +108,9 @@ class Descent(Search):
         blocked = walled | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
         # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
         converged = blocked | (jnp.abs(slope) < 0.01 * curvature) | (n * jnp.abs(slope) < 1e-6)
+        if not t.ndim:
+            best, enclosed = _best_if_enclosed(path.filled(count))
+            t, converged = jnp.where(enclosed & ~converged, best, t), converged | enclosed
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
             status=jnp.maximum(
@@ -116,6 +119,17 @@ class Descent(Search):
             at_bound=jnp.any(at_bound),
             path=path.filled(count),
         )
+
+
+def _best_if_enclosed(path: Path) -> tuple[Array, Array]:
+    """The best log value on the path, and whether worse ones lie within 1% on both sides.
+
+    The score of a compact kernel can have its minimum at a kink, where no gradient is small.
+    """
+    t = jnp.log(path.values)
+    best = t[jnp.argmax(ties_for_best(path.scores))]
+    near = jnp.abs(t - best) < 0.01
+    return best, jnp.any(near & (t < best)) & jnp.any(near & (t > best))
 
 
 def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: Array) -> Array:

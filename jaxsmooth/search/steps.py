@@ -58,7 +58,7 @@ class ScanSteps(Search):
 
 @pytree
 class NearestDf(Search):
-    """The value whose df is nearest: first among the candidates, then between the best one's neighbours."""
+    """The value whose df is nearest: first among the candidates, then between two that straddle it."""
 
     df: Any = traced(ndim=0)
 
@@ -70,15 +70,20 @@ class NearestDf(Search):
         least, most = frozen.df_limits()
 
         def zoom(_: Array, state: tuple) -> tuple:
-            values = state[1]
+            value, miss, values = state
             dfs = score_all(frozen, Criterion(criteria.df, reads_rows=False), values)
             best = jnp.argmax(ties_for_best(jnp.abs(dfs - wanted)))
-            ends = values[jnp.maximum(best - 1, 0)], values[jnp.minimum(best + 1, len(values) - 1)]
-            closer = jnp.linspace(*ends, len(values)).at[len(values) // 2].set(values[best])
-            return values[best], jnp.round(closer) if problem.smoother.whole else closer
+            nearer = jnp.abs(dfs[best] - wanted) < miss
+            above = jnp.where(jnp.any(dfs >= wanted), jnp.argmax(dfs >= wanted), len(dfs) - 1)
+            between = jnp.linspace(values[jnp.maximum(above - 1, 0)], values[above], len(values))
+            between = jnp.round(between) if problem.smoother.whole else between
+            return (
+                jnp.where(nearer, values[best], value),
+                jnp.minimum(jnp.abs(dfs[best] - wanted), miss),
+                between,
+            )
 
-        value, _ = jax.lax.fori_loop(
-            0, 2, zoom, (jnp.zeros(()), frozen.candidates(jnp.clip(wanted, least, most)))
-        )
+        values = frozen.candidates(jnp.clip(wanted, least, most))
+        value = jax.lax.fori_loop(0, 2, zoom, (values[0], jnp.array(jnp.inf), values))[0]
         status = flag(~((least <= wanted) & (wanted <= most)), Status.DF_UNREACHABLE)
         return Choice(value, status, jnp.array(False), Path(jnp.zeros(0), jnp.zeros(0)))
