@@ -7,7 +7,9 @@ jax.config.update("jax_enable_x64", True)
 from jaxsmooth import basis, datasets, dense, penalty, theory
 from jaxsmooth.fitting import fit, prepare
 from jaxsmooth.plugin import plugin_bandwidth
+from jaxsmooth.inference.posterior import Prior
 from jaxsmooth.result import Fit
+from jaxsmooth.sampling import Posterior, sample
 from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
 from jaxsmooth.search import Descent, Grid
 from jaxsmooth.smoothers.adaptive import AdaptiveSpline
@@ -33,6 +35,8 @@ __all__ = [
     "PSpline",
     "Penalized",
     "Polynomial",
+    "Posterior",
+    "Prior",
     "Regressogram",
     "SmoothingSpline",
     "Status",
@@ -52,4 +56,5 @@ __all__ = [
     "reml",
     "rss",
     "theory",
+    "sample",
 ]

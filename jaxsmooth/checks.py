@@ -38,6 +38,12 @@ def require_count(value: object, name: str, least: int) -> None:
         raise ValueError(f"`{name}` must be at least {least}, not {value}.")
 
 
+def require_level(level: Any) -> None:
+    if np.ndim(level):
+        raise ValueError(f"`level` has shape {np.shape(level)}. Give one number, such as 0.95.")
+    require((level > 0) & (level < 1), level, "level", "Give a share between 0 and 1, such as 0.95.")
+
+
 def require_name(value: object, name: str, known: Collection[str]) -> None:
     if value not in list(known):
         raise ValueError(f"Unknown `{name}` {value!r}. Use one of {', '.join(map(repr, known))}.")

@@ -10,9 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, criteria
-from jaxsmooth.checks import require_count, require_matrix_size, require_x64
+from jaxsmooth.checks import require_count, require_level, require_matrix_size, require_name, require_x64
+from jaxsmooth.inference import bands
 from jaxsmooth.inputs.arrays import is_traced, namespace
-from jaxsmooth.inputs.data import Layout, read_points
+from jaxsmooth.inputs.data import Layout, read_point_weights, read_points
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Choice, Path
 from jaxsmooth.status import Status
@@ -168,9 +169,75 @@ class Fit:
 
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
+        return self._at(_predict, x_new, deriv, options=(deriv,))
+
+    def _at(
+        self, function: Callable[..., Any], x_new: ArrayLike, deriv: int, *rest: Any, options: tuple
+    ) -> Any:
+        """Read a function at new points. The shape is the batch's, its own, then that of the points."""
         points, layout, shape = self._points(x_new, deriv)
-        values = layout.restore(self._read(_predict, points, options=(deriv,)))
-        return values.reshape(self.status.shape + shape)
+        found = self._read(function, points, *rest, options=options)
+        return jax.tree.map(lambda part: layout.restore(part).reshape(part.shape[:-1] + shape), found)
+
+    def _require_sigma2(self) -> None:
+        if not is_traced(self.sigma2) and np.all(np.isnan(self.sigma2)):
+            raise ValueError(
+                "This fit leaves no residual degrees of freedom, so σ² cannot be estimated. "
+                "Smooth more, add data, or pass the known errors as `sigma`."
+            )
+
+    def _band_options(self, deriv: int, noise: str) -> bands.Options:
+        require_name(noise, "noise", ("auto", "constant"))
+        self._require_sigma2()
+        return bands.Options(deriv, self.method.startswith("chosen"), noise == "auto")
+
+    def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
+        self._require_sigma2()
+        return self._at(bands.standard_error, x_new, deriv, options=(deriv,))
+
+    def noise(self, x_new: ArrayLike) -> Array:
+        """The noise s.d. at weight 1. It is constant unless the data show a change."""
+        self._require_sigma2()
+        return self._at(bands.noise_sd, x_new, 0, options=())
+
+    def band(
+        self,
+        x_new: ArrayLike,
+        deriv: int = 0,
+        level: float = 0.95,
+        kind: str = "pointwise",
+        noise: str = "auto",
+        weights: ArrayLike | None = None,
+    ) -> tuple[Array, Array]:
+        """Lower and upper limits that allow for smoothing bias and for the estimated noise and λ.
+
+        Args:
+            x_new: The points.
+            deriv: The order of the derivative.
+            level: The coverage.
+            kind: `"pointwise"` for the curve at each point, `"simultaneous"` for the whole curve over
+                the range of the data, or `"prediction"` for a new observation.
+            noise: `"auto"` lets the noise change with x, and `"constant"` does not.
+            weights: Those of the new observations, for a prediction band. The default is 1.
+        """
+        require_level(level)
+        require_name(kind, "kind", ("pointwise", "simultaneous", "prediction"))
+        if kind == "prediction" and deriv != 0:
+            raise ValueError('A derivative is never observed. Use kind="pointwise", or deriv=0.')
+        if kind != "prediction" and weights is not None:
+            raise ValueError('`weights` would be ignored. Leave them out, or use kind="prediction".')
+        points, _, shape = self._points(x_new, deriv)
+        weights = read_point_weights(1.0 if weights is None else weights, "weights", shape, len(points))
+        options = (kind, self._band_options(deriv, noise))
+        return self._at(bands.band, x_new, deriv, weights, level, options=options)
+
+    def draws(
+        self, key: Array, x_new: ArrayLike, deriv: int = 0, count: int = 100, noise: str = "auto"
+    ) -> Array:
+        """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
+        require_count(count, "count", 1)
+        return self._at(bands.draws, x_new, deriv, key, options=(count, self._band_options(deriv, noise)))
 
     def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:
         """L, or the rows l(x) at new points, so that the estimate is `matrix @ y`."""

@@ -35,6 +35,18 @@ class Design:
     mean_weight: Any = 1.0  # over those rows
     log_weights: Any = 0.0  # Σ log wᵢ over those rows
     curves: int = static(default=1)  # in the batch: many curves need no parallelism within each
+    known_scale: bool = static(default=False)  # whether the weights are exactly 1/variance, so σ² = 1
+
+    @property
+    def plain_errors(self) -> bool:
+        """Whether the errors are independent, with a variance left to estimate."""
+        return not self.known_scale
+
+    def draw_noise(self, key: Array) -> Array:
+        """Errors with σ² = 1."""
+        return jax.random.normal(key, self.weights.shape) / jnp.sqrt(
+            jnp.where(self.weights > 0, self.weights, 1)
+        )
 
 
 class Totals(NamedTuple):
@@ -142,6 +154,23 @@ class Problem(ABC):
     @abstractmethod
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         """se²/σ² at k points: b(x)ᵀ(BᵀWB + λP)⁻¹b(x) with a penalty, and Σ lᵢ(x)²/wᵢ without."""
+
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        """A random function with that variance. The same key gives the same function at any points."""
+        return self.with_y(self.design.draw_noise(key)).curve(value)(x, deriv)
+
+    def debiased(self, value: Array, deriv: int) -> tuple["Problem", Array, Array]:
+        """A problem and value whose curve has less bias and whose variance bounds its error, and their df.
+
+        Smoothing the residuals too (Tukey's twicing) turns L into 2L − L². For a cubic spline that
+        has 5/4 of the df, and nearly the Bayesian variance of L.
+        """
+        residuals = jnp.where(self.design.weights > 0, self.y - self.fitted(value), 0)
+        return self.with_y(self.y + residuals), value, 1.25 * self.curve_df(value)
+
+    def curve_df(self, value: Array) -> Array:
+        """The part of df that belongs to `curve`."""
+        return self.totals(value).df
 
     def with_y(self, y: Array) -> Self:
         return dataclasses.replace(self, y=y, response=self.respond(y))

@@ -50,7 +50,7 @@ class Term(Fit):
 
 
 def _df(problem: Problem, value: Array) -> Array:
-    return problem.curve_df(value)  # type: ignore[attr-defined]
+    return problem.curve_df(value)
 
 
 def _fitted(problem: Problem, value: Array) -> Array:

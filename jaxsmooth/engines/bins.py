@@ -78,6 +78,9 @@ class BinsProblem(Problem):
         rows = jnp.where(index[:, None] == bins.number[None], self._share(bins)[None], 0)
         return jnp.where(bins.find(index)[1][:, None], rows, jnp.nan)
 
+    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
+        return self, value, self.totals(value).df  # each step is unbiased for its bin's mean
+
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         bins = self._bins(value)
         row, found = bins.find(bin_index(x, value, self.bounds))

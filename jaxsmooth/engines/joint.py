@@ -232,6 +232,12 @@ class JointProblem(Problem):
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.basis.squares(x, self.whitener(self.lams(value)), jnp.ones(len(self.gram)), deriv)
 
+    def draw_theta(self, key: Array, value: Array) -> Array:
+        return self.whitener(self.lams(value)) @ jax.random.normal(key, (len(self.gram),))
+
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        return self.basis.evaluate(x, self.draw_theta(key, value), deriv)
+
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         return self.rows_of(value, self.basis.rows(x, deriv))
 

@@ -81,6 +81,11 @@ class LocalProblem(Problem):
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.at_points(value, x, deriv, variance=True)
 
+    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
+        """The next degree that removes the leading bias, at the same bandwidth."""
+        higher = dataclasses.replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2).with_y(self.y)
+        return higher, value, higher.totals(value).df
+
     def at_points(self, value: Array, x: Array, deriv: int, variance: bool) -> Array:
         """The centred fit at x, or its variance."""
 

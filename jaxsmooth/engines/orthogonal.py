@@ -120,6 +120,10 @@ class PolynomialProblem(Problem):
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return jnp.sum(self._columns(value, x, deriv) ** 2, 0)
 
+    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
+        degree = jnp.maximum(jnp.minimum(value + 2, self.df_limits()[1] - 1), value)
+        return self, degree, degree + 1.0
+
     def df_limits(self) -> tuple[Array, Array]:
         return jnp.ones(()), jnp.minimum(self.scan_size, self.design.level_count).astype(float)
 

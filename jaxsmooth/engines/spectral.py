@@ -221,6 +221,10 @@ class SpectralProblem(Problem):
             self.basis.squares(x, self.directions, self._variances(lam), deriv), defined, lam, x
         )
 
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        coef = jnp.sqrt(self._variances(self._finite(value))) * jax.random.normal(key, self.strength.shape)
+        return self.basis.evaluate(x, self.directions @ coef, deriv)
+
     def _whitened_squares(self, lam: Array, x: Array, deriv: int) -> Array:
         directions = self.directions @ self._whitener(lam)
         return self.basis.squares(x, directions, jnp.ones(len(directions)), deriv)

@@ -18,6 +18,7 @@ from jaxsmooth.engines import kalman
 from jaxsmooth.engines.export import to_ppoly
 from jaxsmooth.engines.kalman import Message, Rows
 from jaxsmooth.engines.sketch import RUN, sketch
+from jaxsmooth.engines.wiener import draw_path
 from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import block_length, pytree, when
@@ -128,7 +129,7 @@ class StateSpaceProblem(Problem):
     weights: Array  # folded
     spread: Array  # Σ w (x − centre)²
     span: Array
-    sketch: tuple[Rows, Array, Array] | None = None  # its rows, constant and stiffness
+    sketch: tuple | None = None  # its rows, constant and stiffness
 
     def respond(self, y: Array) -> Response:
         # The spline keeps any line, so the line taken out needs no derivative.
@@ -220,6 +221,23 @@ class StateSpaceProblem(Problem):
         state = right.join(left.mirrored())
         variance = 1 / state.c / frame.width**2 if deriv else state.height((x - inside) / frame.width)[1]
         return variance / frame.weight
+
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        """A draw from the prior, less the fit to noisy data on it: the simulation smoother."""
+        frame, (path_key, noise_key) = self.frame, jax.random.split(key)
+        inside, size = frame.inside(x), jnp.sqrt(self._q(value) / frame.weight)
+
+        def path(deriv: int) -> tuple[Array, Array]:
+            return draw_path(
+                path_key, frame.centred(frame.inside(self.design.x)), frame.centred(inside), deriv
+            )
+
+        heights, truth = path(deriv)
+        if deriv != 1:  # beyond the data it runs straight on
+            beyond = (x - inside) / frame.width
+            truth = truth + beyond * path(1)[1] if deriv == 0 else jnp.where(beyond == 0, truth, 0)
+        fit = self.with_y(size * heights + self.design.draw_noise(noise_key)).curve(value)
+        return size * truth / frame.width**deriv - fit(x, deriv)
 
     def for_scan(self) -> Self:
         if len(self.design.weights) <= _LARGE:

@@ -127,6 +127,10 @@ class TermProblem(Problem):
         directions = matrix @ self.whole.whitener(self.whole.lams(value))
         return basis.squares(x, directions, jnp.ones(directions.shape[1]), deriv)
 
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        basis, matrix = self._own()
+        return basis.evaluate(x, matrix @ self.whole.draw_theta(key, value), deriv)
+
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         basis, matrix = self._own()
         return self.whole.rows_of(value, basis.rows(x, deriv) @ matrix)

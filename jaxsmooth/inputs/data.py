@@ -91,6 +91,19 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
     return _copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
 
 
+def read_point_weights(values: Any, name: str, shape: tuple[int, ...], size: int) -> Any:
+    """Positive numbers for points of this shape, laid out as `read_points` lays out the points."""
+    array = as_floats(values, name)
+    require((array > 0) & (array < np.inf), array, name, "It must be finite and above 0.")
+    if array.shape not in ((), shape):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}. Give one number, or one for each point: {shape}."
+        )
+    xp = namespace(array)
+    array = xp.broadcast_to(xp.where(array > 0, array, np.nan), shape).ravel()
+    return xp.pad(array, (0, size - len(array)), constant_values=1)
+
+
 def _known(xp: ModuleType, x: Any) -> tuple[Any, Any]:
     """x with a known row in place of each unknown one, and which were known."""
     known = xp.isfinite(x)

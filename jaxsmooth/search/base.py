@@ -136,7 +136,7 @@ def too_rough(problem: Problem, value: Array) -> Array:
 def solve_df(
     problem: Problem, df: Callable[[Array], Array], target: Array, ends: tuple, needed: Array, tolerance: Any
 ) -> Array:
-    """The log value between the ends with this df. Its logit is nearly linear, so a secant needs few steps."""
+    """The log value with this df. Its logit is nearly linear, so a secant needs few steps."""
     (least, most), (rough, smooth) = problem.df_limits(), ends
 
     def logit(df: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Uncertainty about one curve, written once against the seam."""
