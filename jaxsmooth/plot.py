@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
 
 
 def draw_fit(fit: Fit, ax: Any) -> Any:
-    """The data and the curve. A fit to a matrix x has no one axis, so it shows y against ŷ."""
+    """The data, the curve and its band. A fit to a matrix x has no one axis, so it shows y against ŷ."""
     if fit.status.ndim:
         raise ValueError("`plot` takes one curve. Pick it from the batch with fit[i].")
     problem = fit.problem
@@ -45,6 +45,10 @@ def draw_fit(fit: Fit, ax: Any) -> Any:
     crowded = len(x) > 5000
     ax.plot(x, y, "," if crowded else ".", color="0.55", rasterized=crowded)
     ax.plot(grid, curve, linewidth=2, label=f"{type(problem.smoother).__name__}, df {fit.df:.1f}")
+    if problem.smoother.x_ndim == 1 and np.isfinite(fit.sigma2):
+        ax.fill_between(
+            grid, *fit.band(grid), color=ax.lines[-1].get_color(), alpha=0.25, lw=0, label="95% band"
+        )
     ax.set(xlabel=ax.get_xlabel() or labels[0], ylabel=ax.get_ylabel() or labels[1])
     return ax
 

@@ -271,7 +271,7 @@ class Fit:
         return Fit(problem=problem, choice=choice, layout=layout, method=self.method)
 
     def plot(self, ax: "Axes | None" = None) -> Any:
-        """Draw the data and the curve, and return the axes.
+        """Draw the data, the curve and its 95% pointwise band, and return the axes.
 
         A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
         """
