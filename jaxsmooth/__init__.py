@@ -6,8 +6,8 @@ jax.config.update("jax_enable_x64", True)
 
 from jaxsmooth import basis, datasets, dense, penalty, theory
 from jaxsmooth.fitting import fit, prepare
-from jaxsmooth.plugin import plugin_bandwidth
 from jaxsmooth.inference.posterior import Prior
+from jaxsmooth.plugin import plugin_bandwidth
 from jaxsmooth.result import Fit
 from jaxsmooth.sampling import Posterior, sample
 from jaxsmooth.scores import aicc, cv, df, gcv, gcv_taylor, reml, rss
@@ -55,6 +55,6 @@ __all__ = [
     "prepare",
     "reml",
     "rss",
-    "theory",
     "sample",
+    "theory",
 ]
