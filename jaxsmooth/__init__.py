@@ -6,6 +6,7 @@ jax.config.update("jax_enable_x64", True)
 
 from jaxsmooth import basis, datasets, dense, penalty, theory
 from jaxsmooth.fitting import fit, prepare
+from jaxsmooth.groups import GroupFits, fit_groups
 from jaxsmooth.inference.posterior import Prior
 from jaxsmooth.plugin import plugin_bandwidth
 from jaxsmooth.result import Fit
@@ -21,6 +22,7 @@ from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.smoothers.tensor import Tensor
 from jaxsmooth.status import Status
+from jaxsmooth.streams import Sums, fit_stream, stream_sums
 
 __all__ = [
     "AdaptiveSpline",
@@ -28,6 +30,7 @@ __all__ = [
     "Descent",
     "Fit",
     "Grid",
+    "GroupFits",
     "Linear",
     "LocalAverage",
     "LocalPolynomial",
@@ -40,6 +43,7 @@ __all__ = [
     "Regressogram",
     "SmoothingSpline",
     "Status",
+    "Sums",
     "Tensor",
     "aicc",
     "basis",
@@ -48,6 +52,8 @@ __all__ = [
     "dense",
     "df",
     "fit",
+    "fit_groups",
+    "fit_stream",
     "gcv",
     "gcv_taylor",
     "penalty",
@@ -56,5 +62,6 @@ __all__ = [
     "reml",
     "rss",
     "sample",
+    "stream_sums",
     "theory",
 ]

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.inputs.data import Data
-from jaxsmooth.seam import EPS, Design, Problem, Smoother
+from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
 from jaxsmooth.search import Choice, Given, Search, TargetDf
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import block_length, map_batch, with_axes
@@ -32,17 +32,17 @@ def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: boo
 @partial(jax.jit, static_argnames=("shape", "may_agree"))
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
     ndim, design = len(shape), dataclasses.replace(data.design, curves=math.prod(shape))
-    block = block_length(design.weights.shape[-1])
+    block, split = block_length(design.weights.shape[-1]), design.curve_split
 
     def prepare(design: Design) -> Problem:
         def one(smoother: Smoother, design: Design) -> Problem:
             return dataclasses.replace(smoother.prepare(design), design=None)  # type: ignore[arg-type]
 
-        return map_batch(one, ndim, smoother, design, block=block)
+        return map_batch(one, ndim, smoother, design, block=block, split=split)
 
     def respond(problem: Problem, design: Design, y: Array) -> tuple[Any, Array]:
-        rounding = (16 * EPS) ** 2 * jnp.sum(design.weights * y**2) + 1e-290
-        return dataclasses.replace(problem, design=design).respond(y), jax.lax.stop_gradient(rounding)
+        rounding = rounding_of(jnp.sum(design.weights * y**2))
+        return dataclasses.replace(problem, design=design).respond(y), rounding
 
     if may_agree:
         first = jax.tree.map(lambda leaf: leaf[(slice(1),) * ndim], design)
@@ -53,7 +53,7 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
         )
     else:
         problem = prepare(design)
-    response, rounding = map_batch(respond, ndim, problem, design, data.y, block=block)
+    response, rounding = map_batch(respond, ndim, problem, design, data.y, block=block, split=split)
     status = jnp.broadcast_to(jnp.maximum(problem.status, data.status), shape)
     return dataclasses.replace(problem, status=status, response=response, rounding=rounding)
 
@@ -79,7 +79,7 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
         return choice._replace(value=jnp.where(status < FIRST_FAILURE, choice.value, jnp.nan), status=status)
 
     block = max(1, criterion.block_size(problem) // search.width(problem))
-    return map_batch(one, problem.status.ndim, problem, search, block=block)
+    return map_batch(one, problem.status.ndim, problem, search, block=block, split=problem.design.curve_split)
 
 
 @partial(jax.jit, static_argnames=("function", "options"))
@@ -100,4 +100,4 @@ def read(
     value_axes = value.ndim - len(problem.value_shape)
     ndim = max(problem.status.ndim, value_axes)
     problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
-    return map_batch(one, ndim, problem, value, block=problem.block_size)
+    return map_batch(one, ndim, problem, value, block=problem.block_size, split=problem.design.curve_split)

@@ -1,5 +1,6 @@
 """The two verbs: `fit` and `prepare`."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,27 +12,30 @@ from jax.typing import ArrayLike
 from jaxsmooth import core, scores
 from jaxsmooth.checks import require_name, require_x64
 from jaxsmooth.criteria import CRITERIA, Criterion, Score
-from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.data import Layout, arrange
+from jaxsmooth.inputs import arrays, sharded
+from jaxsmooth.inputs.data import Layout, arrange, check_rows
+from jaxsmooth.pooling import choose_shared
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Given, Grid, NearestDf, Newton, Scan, ScanSteps, Search, TargetDf
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
+from jaxsmooth.spread import build_from_rows
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.trees import map_fields
 
-_DEFAULT = SmoothingSpline()
+DEFAULT = SmoothingSpline()
 
 
 def fit(
     x: ArrayLike,
     y: ArrayLike,
-    smoother: Smoother = _DEFAULT,
+    smoother: Smoother = DEFAULT,
     *,
     weights: ArrayLike | None = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
+    shared: bool = False,
 ) -> Fit:
     """Smooth y against x, choosing the amount of smoothing unless the smoother or `df` gives it.
 
@@ -44,34 +48,73 @@ def fit(
             default is REML for a penalised smoother and AICc for the others.
         search: `Grid` or `Descent`. The default finds the global minimum.
         df: A target for tr L, in place of a criterion.
+        shared: Choose one value and one σ² for the whole batch, as if its curves were one data set.
 
     Raises:
         ValueError, TypeError: For bad input. Under `jit`, `vmap` or `grad`, bad values give NaN
             instead, with the cause in `fit.status`.
     """
-    smoother = arrays.read_smoother(smoother)
-    smoother = arrays.make_room(smoother, search.values if isinstance(search, Grid) else smoother.value)
-    plan = _read_search(smoother, criterion, search, df)
-    name, chosen = _read_criterion(criterion, smoother)
-    problem, layout, plan = _prepare(x, y, smoother, weights, plan)
-    choice = core.choose(problem, plan, chosen)
-    _report(choice.status, problem)
-    method = {Given: "given", TargetDf: "set by df", NearestDf: "set by df"}.get(
-        type(plan), f"chosen by {name}"
-    )
+    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
+    if shared:
+        require_one_curve("shared=True gives all the curves one value", smoother.with_value(None), plan, True)
+    problem, layout, mapped = _prepare(x, y, smoother, weights, plan)
+    if shared and problem.status.ndim:
+        ((problem, choice),), method = (
+            choose_shared([problem], _placed(plan, problem), chosen),
+            f"{method}, shared",
+        )
+    else:
+        choice = core.choose(problem, _placed(mapped, problem), chosen)
+    report(choice.status, problem)
     return Fit(problem=problem, choice=choice, layout=layout, method=method)
 
 
 def prepare(
-    x: ArrayLike, y: ArrayLike, smoother: Smoother = _DEFAULT, *, weights: ArrayLike | None = None
+    x: ArrayLike, y: ArrayLike, smoother: Smoother = DEFAULT, *, weights: ArrayLike | None = None
 ) -> Problem:
     """Do once the work that no value of the tuned parameter changes. The arguments are those of `fit`.
 
     Pass the result, with a value, to `df`, `rss`, `cv`, `gcv`, `gcv_taylor`, `aicc` or `reml`.
     """
     problem, _, _ = _prepare(x, y, arrays.read_smoother(smoother), weights, Scan())
-    _report(problem.status, problem)
+    report(problem.status, problem)
     return problem
+
+
+def read_options(
+    smoother: Any, criterion: Any, search: Any, df: Any
+) -> tuple[Smoother, Search, Criterion, str]:
+    """The checked smoother, how to find its value and by what score, and those two in words."""
+    smoother = arrays.read_smoother(smoother)
+    smoother = arrays.make_room(smoother, search.values if isinstance(search, Grid) else smoother.value)
+    plan = _read_search(smoother, criterion, search, df)
+    name, chosen = _read_criterion(criterion, smoother)
+    methods = {Given: "given", TargetDf: "set by df", NearestDf: "set by df"}
+    return smoother, plan, chosen, methods.get(type(plan), f"chosen by {name}")
+
+
+def require_one_curve(
+    reason: str, smoother: Smoother, search: Search | None = None, search_only: bool = False
+) -> None:
+    """Raise if a setting has batch axes."""
+
+    def check(name: str, array: Any, own: int) -> Any:
+        if array.ndim > own:
+            name = smoother.tuned if name == "value" else name
+            raise ValueError(f"{reason}, but `{name}` has shape {array.shape}. Drop its batch axes.")
+        return array
+
+    if not search_only:
+        map_fields(check, smoother.with_value(None))
+    if search is not None:
+        map_fields(lambda name, array, own: check(name, array, own + len(smoother.value_shape)), search)
+
+
+def _placed(search: Search, problem: Problem) -> Search:
+    """The search, told how its grid is spread, unless the data already keep the devices busy."""
+    if not isinstance(search, Grid) or problem.design.curve_split or problem.design.row_split:
+        return search
+    return dataclasses.replace(search, split=sharded.split_of(search.values, -1 - len(problem.value_shape)))
 
 
 def _prepare(
@@ -100,9 +143,23 @@ def _prepare(
     shape = arrays.batch_shape(shapes)
     if shape:
         records = map_arrays(lambda _, array, own: arrays.as_batch(array, own, len(shape)))
+    given = [array for array in (y, weights) if array is not None]
+    settings = [leaf for leaf in jax.tree.leaves(records) if shape and len(leaf) > 1]
+    curves = sharded.first_split(
+        *((array, 0) for array in [a for a in given if a.ndim > len(shape) > 0] + settings)
+    )
+    rows = sharded.first_split((x, 0), *((array, -1) for array in given if not arrays.is_traced(array)))
+    if rows and not curves and records[0].is_outlined:
+        check_rows(x, y, weights)
+        return *build_from_rows(records[0], x, y, weights, shape, rows), records[1]
+    x = sharded.gathered(x)
+    if not curves:
+        y, weights = sharded.gathered(y), sharded.gathered(weights)
     data, layout = arrange(x, y, weights, smoother, len(shape))
+    if curves:
+        data = data._replace(design=dataclasses.replace(sharded.agreed(data.design), curve_split=curves))
     may_agree = arrays.is_traced(data) and y.size > len(x) and not shapes.get("weights")
-    if not arrays.is_traced(data) and data.y.size > 2**14:
+    if not arrays.stays_on_device(data) and data.y.size > 2**14:
         data = jax.device_put(data)  # small arrays travel faster as plain arguments
     return core.build(records[0], data, shape, may_agree), layout, records[1]
 
@@ -163,11 +220,11 @@ def _read_criterion(criterion: Any, smoother: Smoother) -> tuple[str, Criterion]
     return criterion.upper().replace("AICC", "AICc"), CRITERIA[criterion]
 
 
-def _report(status: jax.Array, problem: Problem) -> None:
+def report(status: jax.Array, problem: Problem) -> None:
     """Raise if no curve has a fit, and warn of anything less."""
     if arrays.is_traced(status):
         return
-    codes = np.asarray(status)
+    codes = np.asarray(sharded.everywhere(status))
     if not codes.any():
         return
     if codes.min() >= FIRST_FAILURE:

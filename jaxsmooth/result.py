@@ -304,11 +304,11 @@ class Fit:
 
 
 def _fitted(problem: Problem, value: Array) -> Array:
-    return problem.fitted(value)
+    return problem.each_row(type(problem).fitted, value)
 
 
 def _leverage(problem: Problem, value: Array) -> Array:
-    return problem.leverage(value)
+    return problem.each_row(type(problem).leverage, value)
 
 
 def _coef(problem: Problem, value: Array) -> Array:

@@ -6,6 +6,7 @@ Everything here is written for one curve, as pure JAX; the layers above map it o
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -13,12 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmooth.devices import Split
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Several, block_length, map_blocks, pytree, static
 
 EPS = float(jnp.finfo("float64").eps)
 # The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
 DF_MARGIN = 1e-3
+NO_ROWS = (
+    "A streamed fit keeps no rows, so it has no `fitted`, `residuals`, `leverage`, `cv` or `matrix`. "
+    "Call fit.predict on each chunk's x, or use `gcv`."
+)
+
+
+def rounding_of(squares: Array) -> Array:
+    """The RSS that rounding y would leave, from Σ wy²."""
+    return jax.lax.stop_gradient((16 * EPS) ** 2 * squares + 1e-290)
 
 
 @pytree
@@ -36,11 +47,15 @@ class Design:
     log_weights: Any = 0.0  # Σ log wᵢ over those rows
     curves: int = static(default=1)  # in the batch: many curves need no parallelism within each
     known_scale: bool = static(default=False)  # whether the weights are exactly 1/variance, so σ² = 1
+    sums: Any = None  # a root of BᵀWB, and BᵀWB, where the rows are mere stand-ins
+    streamed: bool = static(default=False)  # if so, x holds only its least and greatest value, at weight 0
+    curve_split: Split | None = static(default=None)  # how the batch's first axis is spread over devices
+    row_split: Split | None = static(default=None)  # or how the rows are
 
     @property
     def plain_errors(self) -> bool:
-        """Whether the errors are independent, with a variance left to estimate."""
-        return not self.known_scale
+        """Whether the errors are independent, with a variance left to estimate from the rows."""
+        return not self.known_scale and not self.streamed
 
     def draw_noise(self, key: Array) -> Array:
         """Errors with σ² = 1."""
@@ -78,7 +93,7 @@ class Problem(ABC):
     """The work that no value of the tuned parameter changes.
 
     `Smoother.prepare` builds the part that depends on x and the weights alone, which the curves of
-    a batch share. The last four fields are filled in afterwards, for each curve.
+    a batch share. The fields from y on are filled in afterwards, for each curve.
     """
 
     smoother: "Smoother"  # with what it takes from the data, such as knots, filled in
@@ -88,6 +103,7 @@ class Problem(ABC):
     response: Any = None  # what `respond` returned
     distinct_rows: Any = None  # the number of distinct (x, y) of positive weight
     rounding: Any = None  # the RSS that rounding y would leave
+    noise: Any = None  # σ², where it does not come from this curve's own residuals
 
     def respond(self, y: Array) -> Any:
         """The work that depends on y, as a pytree."""
@@ -141,8 +157,26 @@ class Problem(ABC):
 
     def left_out_squares(self, value: Array) -> Array:
         """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))²."""
-        weights = self.design.weights
-        return jnp.sum(weights * jnp.where(weights > 0, self.left_out_residuals(value), 0) ** 2)
+        weights, residuals = self.design.weights, self.each_row(type(self).left_out_residuals, value)
+        return jnp.sum(weights * jnp.where(weights > 0, residuals, 0) ** 2)
+
+    def each_row(self, function: Callable[[Any, Array], Array], value: Array) -> Array:
+        """function(self, value), which gives a number for each row, on the devices that hold the rows."""
+        design = self.design
+        if design.streamed:
+            raise ValueError(NO_ROWS)
+        if design.row_split is None:
+            return function(self, value)
+
+        def holding(problem: Any, x: Any, weights: Any, y: Any) -> Any:
+            local = dataclasses.replace(problem.design, x=x, weights=weights, row_split=None)
+            return dataclasses.replace(problem, design=local, y=y)
+
+        return design.row_split.map(
+            lambda shared, own: function(holding(shared[0], *own), shared[1]),
+            (holding(self, None, None, None), value),
+            (design.x, design.weights, self.y),
+        )
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
@@ -258,6 +292,21 @@ class Smoother(ABC):
 
     @abstractmethod
     def prepare(self, design: Design) -> Problem: ...
+
+    def outline(self, origin: Array | None) -> tuple[Self, Array]:
+        """For a stream: the smoother on a basis that needs no data, and stand-in rows of x that cover it.
+
+        Their columns ascend, and the last row gets weight 0. `origin` is a row of the real x, if known.
+        """
+        raise TypeError(
+            f"{type(self).__name__} needs all the rows at once. "
+            "Use PSpline, Additive or Tensor with `bounds`, or Penalized."
+        )
+
+    @property
+    def is_outlined(self) -> bool:
+        """Whether `outline` gives the basis that `prepare` would, whatever the data."""
+        return False
 
     @property
     def stepwise(self) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 
+from jaxsmooth.devices import Split
+
 T = TypeVar("T")
 
 
@@ -100,20 +102,35 @@ def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
     return jax.tree.map(lambda leaf: leaf.reshape(blocks * size, *leaf.shape[2:])[:count], results)
 
 
-def map_batch(function: Callable[..., Any], ndim: int, *args: Any, block: int | None = None) -> Any:
+def map_batch(
+    function: Callable[..., Any], ndim: int, *args: Any, block: int | None = None, split: Split | None = None
+) -> Any:
     """Apply a function of one curve over the `ndim` leading axes of every leaf.
 
     An axis of length 1 is shared by the curves, so work that depends on shared leaves alone, such
-    as a factorisation, is done once.
+    as a factorisation, is done once. With a `split`, each device maps over its own part of the first axis.
     """
     if ndim == 0:
         return function(*args)
     leaves, structure = jax.tree.flatten(args)
     own = {i: leaf for i, leaf in enumerate(leaves) if len(leaf) != 1}
+    if split is not None and own and all(len(leaf) % split.count == 0 for leaf in own.values()):
+
+        def on_device(shared: dict[int, jax.Array], own: dict[int, jax.Array]) -> Any:
+            local = [(shared | own)[i] for i in range(len(leaves))]
+            return map_batch(function, ndim, *jax.tree.unflatten(structure, local), block=block)
+
+        return split.map(on_device, {i: leaf for i, leaf in enumerate(leaves) if i not in own}, own)
 
     def one_curve(own: dict[int, jax.Array]) -> Any:
         rows = [own[i] if i in own else leaf[0] for i, leaf in enumerate(leaves)]
-        return map_batch(function, ndim - 1, *jax.tree.unflatten(structure, rows), block=block)
+        return map_batch(
+            function,
+            ndim - 1,
+            *jax.tree.unflatten(structure, rows),
+            block=block,
+            split=None if own else split,
+        )
 
     if not own:
         return jax.tree.map(lambda leaf: leaf[None], one_curve({}))

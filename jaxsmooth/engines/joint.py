@@ -60,17 +60,20 @@ class JointProblem(Problem):
         order = list(order or range(len(lams)))
         given = jnp.array([1.0 if lams[i] is None else lams[i] for i in np.argsort(order)])
         tuned = tuple(j for j, lam in zip(order, lams, strict=True) if lam is None)
-        problem = cls(given=given, tuned=tuned, status=status, **fields)
-        fixed = problem.frozen()
+        return cls(given=given, tuned=tuned, status=status, **fields).assessed()
+
+    def assessed(self) -> Self:
+        """The problem with what follows from its `gram`."""
+        fixed = self.frozen()
         free = fixed._free_whitener()
         free_log_det = with_derivatives(
-            log_det_of(free), lambda p, s: log_det_of(follow_whitener(s, p._free_gram())), problem, free
+            log_det_of(free), lambda p, s: log_det_of(follow_whitener(s, p._free_gram())), self, free
         )
         status = jnp.maximum(
-            jnp.maximum(status, flag(~jnp.all(given >= 0), Status.BAD_VALUE)),
+            jnp.maximum(self.status, flag(~jnp.all(self.given >= 0), Status.BAD_VALUE)),
             flag(~fixed._is_regular(free, fixed._free_gram()), Status.UNDETERMINED),
         )
-        return dataclasses.replace(problem, status=status, span=fixed._find_span(), free_log_det=free_log_det)
+        return dataclasses.replace(self, status=status, span=fixed._find_span(), free_log_det=free_log_det)
 
     def _free_gram(self) -> Array:
         free = self.penalties.free

@@ -125,7 +125,9 @@ class SpectralProblem(Problem):
         return self.basis.project(x, weights * residuals) @ self.directions, jnp.sum(weights * residuals**2)
 
     def _response(self, y: Array, pilot: Array | None) -> Response:
-        products, squares = self._sums(y, pilot)
+        return self.response_from(pilot, *self._sums(y, pilot))
+
+    def response_from(self, pilot: Array | None, products: Array, squares: Array) -> Response:
         products = jnp.where(self.strength > 0, products, 0)
         pilot = jnp.zeros_like(products) if pilot is None else pilot
         floor = jnp.maximum(squares - products**2 @ self._inverse, 0)
@@ -257,6 +259,11 @@ class SpectralProblem(Problem):
         return block_length(8)
 
 
+def _matrices(design: Design, basis: Basis, penalty: Array, along: Array) -> tuple[Array, Array]:
+    gram = basis.gram(design, along) if design.sums is None else along.T @ design.sums[1] @ along
+    return gram, along.T @ penalty @ along
+
+
 def diagonalize(
     smoother: Smoother, design: Design, status: Array, basis: Basis, penalty: Array, nullity: Array | int
 ) -> SpectralProblem:
@@ -268,7 +275,7 @@ def diagonalize(
 
     # First make the penalty the identity, then the penalised columns orthogonal to the free ones.
     unit = solve_triangular(jnp.linalg.cholesky(jnp.where(held, fixed_penalty, identity)).T, identity)
-    root = fixed_basis.root(fixed_design)
+    root = fixed_basis.root(fixed_design) if design.sums is None else fixed_design.sums[0]
     columns = root @ unit
     norms = jnp.linalg.norm(columns, axis=0)
     # With the largest columns first, the QR algorithm finds even the smallest singular values accurately.
@@ -290,9 +297,7 @@ def diagonalize(
         len(free)
     )
     matrices = with_derivatives(
-        (jnp.diag(strength), jnp.diag(~free * 1.0)),
-        lambda design, basis, penalty, along: (basis.gram(design, along), along.T @ penalty @ along),
-        *(design, basis, penalty, directions),
+        (jnp.diag(strength), jnp.diag(~free * 1.0)), _matrices, design, basis, penalty, directions
     )
     return SpectralProblem(
         smoother=smoother,

@@ -1,5 +1,6 @@
 """The basis of an additive model. Like terms share one loop, so twenty compile as fast as two."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -91,6 +92,17 @@ class Sum(Chunked):
             return result + basis.evaluate(x, theta, 0), None
 
         return map_chunks(total, x, _WIDTH)
+
+    def own_gram(self, design: Design) -> Array:
+        """BᵀWB."""
+
+        def of_term(term: tuple) -> Array:
+            basis, own = term[0], dataclasses.replace(design, x=design.x[:, term[1]])
+            return basis.own_gram(own) if isinstance(basis, Product) else basis.gram(own, jnp.eye(basis.size))
+
+        return self.gram_from(
+            design, [jax.lax.map(of_term, (s.basis, np.array(s.columns))) for s in self.stacks]
+        )
 
     def gram_from(self, design: Design, own: list[Array]) -> Array:
         """BᵀWB, given each term's own."""

@@ -21,9 +21,12 @@ class AdditiveProblem(JointProblem):
     basis: Sum
     causes: Array  # each term's status
     places: tuple[tuple[int, int], ...] = static()  # each term's stack, and its position there
+    centres: Any = None  # the `means`, if they were summed beforehand
 
     def means(self) -> Array:
         """Each basis function's mean over the data."""
+        if self.centres is not None:
+            return self.centres
         return self.basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
 
     def curve(self, value: Array) -> BasisCurve:
@@ -34,7 +37,7 @@ class AdditiveProblem(JointProblem):
         return self.basis.stacks[stack].columns[member]
 
     def terms(self) -> tuple[Problem, ...]:
-        shared = {name: getattr(self, name) for name in ("status", "y", "distinct_rows", "rounding")}
+        shared = {name: getattr(self, name) for name in ("status", "y", "distinct_rows", "rounding", "noise")}
         x, levels = self.design.x, self.design.levels
 
         def view(j: int, stack: int, member: int) -> TermProblem:
@@ -115,6 +118,8 @@ class TermProblem(Problem):
         basis = self.whole.basis.stacks[self.stack].member(self.member)
         first = self.whole.basis.starts[self.stack] + self.member * (basis.size - 1)
         picks = jax.nn.one_hot(first + jnp.arange(basis.size - 1), self.whole.basis.size)
+        if self.whole.centres is not None:
+            return basis, jnp.vstack([-(picks @ self.whole.centres) @ picks, picks])
         means = basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
         return basis, jnp.vstack([-means[1:] @ picks, picks])
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.checks import require
+from jaxsmooth.inputs.sharded import is_spread, with_auto_axes
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import map_fields
 
@@ -18,9 +19,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def stays_on_device(tree: Any) -> bool:
+    """Whether any array is traced, or spread over several devices."""
+    return any(isinstance(leaf, jax.core.Tracer) or is_spread(leaf) for leaf in jax.tree.leaves(tree))
+
+
 def namespace(tree: Any) -> ModuleType:
     """NumPy where it can serve: each new shape costs JAX a compilation, even for a slice."""
-    return jnp if is_traced(tree) else np
+    return jnp if stays_on_device(tree) else np
 
 
 def as_floats(values: Any, name: str) -> Any:
@@ -28,6 +34,8 @@ def as_floats(values: Any, name: str) -> Any:
     parts = values if isinstance(values, list | tuple) and len(values) <= 64 else [values]
     if any(isinstance(part, jax.core.Tracer) for part in parts):
         array: Any = jnp.asarray(values)
+    elif is_spread(values):
+        array = with_auto_axes(values)
     else:
         try:
             array = np.asanyarray(values)
@@ -42,7 +50,7 @@ def as_floats(values: Any, name: str) -> Any:
         array = array.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must hold real numbers. Convert it first: {error}") from error
-    return array if is_traced(array) else np.asarray(np.ma.filled(array, np.nan))
+    return array if stays_on_device(array) else np.asarray(np.ma.filled(array, np.nan))
 
 
 def read_x(values: Any, smoother: Smoother) -> Any:
@@ -75,6 +83,14 @@ def read_rows(values: Any, name: str, n: int) -> Any:
         raise ValueError(f"`{name}` has shape {array.shape}, but `x` has {n} rows. {remedy}")
     if array.size == 0:
         raise ValueError(f"`{name}` has shape {array.shape}, which holds no curve. Give at least one.")
+    return array
+
+
+def read_column(values: Any, name: str, n: int) -> Any:
+    """y or weights for one curve or one table."""
+    array = read_rows(values, name, n)
+    if array.ndim > 1:
+        raise ValueError(f"`{name}` has shape {array.shape}. Give one column, of shape ({n},).")
     return array
 
 
@@ -128,7 +144,9 @@ def as_batch(array: Any, own: int, batch_ndim: int) -> Any:
     if batch_ndim == 0:
         return array
     array = array[(None,) * (batch_ndim + own - array.ndim)]
+    if stays_on_device(array):
+        return array
     first = array[(slice(1),) * batch_ndim]
     # Checking the last curve first spares most batches that differ a full comparison.
     last = array[(slice(-1, None),) * batch_ndim]
-    return first if not is_traced(array) and np.all(last == first) and np.all(array == first) else array
+    return first if np.all(last == first) and np.all(array == first) else array

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.checks import require
-from jaxsmooth.inputs.arrays import as_batch, as_floats, is_traced, namespace
+from jaxsmooth.inputs.arrays import as_batch, as_floats, namespace, stays_on_device
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, when, with_axes
@@ -61,13 +61,18 @@ def padded_size(n: int) -> int:
     return next((size for size in (256, 1024, 2048, 4096) if n <= size), -(-n // 8192) * 8192)
 
 
-def _copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any = None) -> Any:
-    """A padded copy, aligned to 64 bytes so that JAX can use it where it lies."""
-    shape = list(values.shape)
-    count, shape[axis] = shape[axis], size
+def aligned_empty(shape: Any) -> np.ndarray:
+    """An array aligned to 64 bytes, so that JAX can use it where it lies."""
     spare = np.empty(np.prod(shape) + 8)
     start = -spare.ctypes.data % 64 // 8
-    copy = spare[start : start + len(spare) - 8].reshape(shape)
+    return spare[start : start + len(spare) - 8].reshape(shape)
+
+
+def _copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any = None) -> Any:
+    """A padded and aligned copy."""
+    shape = list(values.shape)
+    count, shape[axis] = shape[axis], size
+    copy = aligned_empty(shape)
     rows = np.swapaxes(copy, axis, 0)
     rows[:count] = np.swapaxes(values if order is None else np.take(values, order, axis), axis, 0)
     rows[count:] = fill
@@ -85,7 +90,7 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
     shape = x.shape[: x.ndim - smoother.x_ndim + 1]
     x = x.reshape(-1, *x.shape[len(shape) :])
     x, known = _known(namespace(x), x)
-    if is_traced(x):
+    if stays_on_device(x):
         return x, Layout(size=len(x), known=known), shape
     layout = Layout(size=len(x), known=None if known.all() else known)
     return _copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
@@ -116,20 +121,29 @@ def _known(xp: ModuleType, x: Any) -> tuple[Any, Any]:
 
 def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, batch_ndim: int) -> tuple[Data, Layout]:
     """The core's data, in which every array has `batch_ndim` leading axes."""
-    if weights is not None:
-        good = ~(weights < 0) & (weights != np.inf)
-        require(good, weights, "weights", f"Weights must be finite and not negative. {_LEAVE_OUT}")
-    if is_traced((x, y, weights)):
-        unused = np.zeros(len(x), bool) if weights is None else ~(weights > 0)
-        _refuse_infinite(x, y, unused)
-        return _arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
+    if stays_on_device((x, y, weights)):
+        check_rows(x, y, weights)
+        return arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
+    _refuse_bad_weights(weights)
     return _arrange_on_host(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
 
 
+def check_rows(x: Any, y: Any, weights: Any) -> None:
+    """Raise at the first bad value on the host. Values on devices are left to a status."""
+    _refuse_bad_weights(weights)
+    _refuse_infinite(x, y, np.broadcast_to(False, len(x)) if weights is None else ~(weights > 0))
+
+
+def _refuse_bad_weights(weights: Any) -> None:
+    if weights is not None and not stays_on_device(weights):
+        good = ~(weights < 0) & (weights != np.inf)
+        require(good, weights, "weights", f"Weights must be finite and not negative. {_LEAVE_OUT}")
+
+
 def _refuse_infinite(x: Any, y: Any, unused: Any) -> None:
-    if not is_traced((y, unused)):
+    if not stays_on_device((y, unused)):
         require(~np.isinf(y) | unused, y, "y", _LEAVE_OUT)
-    if not is_traced((x, unused)):
+    if not stays_on_device((x, unused)):
         unused = unused.reshape(-1, len(x)).all(axis=0).reshape(-1, *[1] * (x.ndim - 1))
         require(~np.isinf(x) | unused, x, "x", _LEAVE_OUT)
 
@@ -203,10 +217,8 @@ def _host_levels(x: Any, live: Any, size: int, ascending: bool) -> tuple[Any, An
     return levels, np.count_nonzero(levels < np.inf, axis=-1)
 
 
-@partial(jax.jit, static_argnames=("sort", "by_column", "batch_ndim"))
-def _arrange_traced(
-    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
-) -> tuple[Data, Layout]:
+def screen(x: Any, y: Any, weights: Any, batch_ndim: int) -> tuple:
+    """On devices: y as given, y and the weights with 0 where missing, which x are known, and a status."""
     n = len(x)
     weights = jnp.ones(n) if weights is None else weights
     y, weights = (a[(None,) * (batch_ndim + 1 - a.ndim)] for a in (y, weights))
@@ -216,9 +228,18 @@ def _arrange_traced(
         flag(jnp.any((weights < 0) | (weights == jnp.inf), axis=-1), Status.BAD_WEIGHTS),
         flag(jnp.any((jnp.isinf(y) | bad_x) & (weights > 0), axis=-1), Status.INFINITE_DATA),
     )
-    x, known = _known(jnp, x)
+    known = jnp.isfinite(x).reshape(n, -1).all(axis=1)
     live = with_axes(known, batch_ndim) & jnp.isfinite(y) & (weights > 0) & (weights < jnp.inf)
-    y, weights, position = jnp.where(live, y, 0), jnp.where(live, weights, 0), None
+    return observed, jnp.where(live, y, 0), jnp.where(live, weights, 0), known, status
+
+
+@partial(jax.jit, static_argnames=("sort", "by_column", "batch_ndim"))
+def arrange_traced(
+    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
+) -> tuple[Data, Layout]:
+    """`arrange` as pure JAX."""
+    observed, y, weights, known, status = screen(x, y, weights, batch_ndim)
+    n, x, live, position = len(x), _known(jnp, x)[0], weights > 0, None
     count = jnp.sum(live, axis=-1)
 
     if x.ndim == 1:

@@ -19,7 +19,7 @@ from jaxsmooth.engines.sums import Stack, Sum
 from jaxsmooth.engines.terms import AdditiveProblem
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.smoothers.pspline import PSpline
-from jaxsmooth.smoothers.several import Block, ManyPenalties, require_basis_size
+from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size
 from jaxsmooth.smoothers.tensor import Tensor, spline_block
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Several, pytree, traced
@@ -43,6 +43,14 @@ class Linear(Smoother):
 
     def prepare(self, design: Design) -> Problem:
         raise TypeError("Linear is a term of an additive model. Use Additive([Linear()]).")
+
+    def outline(self, origin: Array | None) -> tuple[Self, Array]:
+        start = jnp.zeros(()) if origin is None else origin  # the one row with weight, so the line is 0 there
+        return self, jnp.stack([start, start + jnp.maximum(jnp.abs(start), 1)])
+
+    @property
+    def is_outlined(self) -> bool:
+        return True
 
     def block(self, design: Design) -> Block:
         bounds = jax.lax.stop_gradient((design.levels[0], design.levels[design.level_count - 1]))
@@ -121,6 +129,14 @@ class Additive(ManyPenalties):
             )
         require_basis_size(1 + sum(term.size - 1 for term in self.terms))
         self.check_lams()
+
+    def outline(self, origin: Array | None) -> tuple[Self, Array]:
+        terms, x = outline_all(self.terms, origin, self._columns())
+        return dataclasses.replace(self, terms=terms), x
+
+    @property
+    def is_outlined(self) -> bool:
+        return all(term.is_outlined for term in self.terms)
 
     def prepare(self, design: Design) -> AdditiveProblem:
         terms, columns = self.with_lams(iter([None] * len(self.lams))).terms, self._columns()

@@ -84,6 +84,14 @@ class Penalized(ManyPenalties):
         if self._listed:
             self.check_lams()
 
+    def outline(self, origin: Array | None) -> tuple[Self, Array]:
+        size = (self.penalty[0] if self._listed else self.penalty).shape[-1]
+        return self, jnp.eye(size + 1, size)
+
+    @property
+    def is_outlined(self) -> bool:
+        return True
+
     def prepare(self, design: Design) -> Problem:
         if not self._listed:
             parts = split(self.penalty, self.rank)

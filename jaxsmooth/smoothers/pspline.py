@@ -108,6 +108,30 @@ class PSpline(Smoother):
         pieces, penalty = placed.build()
         return diagonalize(placed, design, status, pieces, penalty, self.nullity)
 
+    def outline(self, origin: Array | None) -> tuple["PSpline", Array]:
+        knots, bounds = self.knots, self.bounds
+        if bounds is None and (self.period is None or isinstance(knots, Count)):
+            raise ValueError(
+                "A stream is read once, so its range is not known in time. Give every PSpline `bounds`."
+            )
+        if bounds is None:
+            knots, bounds = jnp.sort(knots % self.period), jnp.stack([0, self.period])
+        elif bounds.shape != (2,):
+            raise ValueError(f"`bounds` has shape {bounds.shape}. Give (lower, upper).")
+        inner = basis.even_sequence(knots, bounds, 0)[1:-1] if isinstance(knots, Count) else knots
+        breaks, steps = basis.knot_sequence(inner, bounds, 0), np.arange(self.degree + 1) + 0.5
+        nodes = breaks[:-1, None] + jnp.diff(breaks)[:, None] * steps[None] / len(steps)
+        fixed = dataclasses.replace(
+            self, knots=knots if self._penalty == "difference" else inner, bounds=bounds
+        )
+        return fixed, jnp.append(nodes, breaks[-1])
+
+    @property
+    def is_outlined(self) -> bool:
+        if not isinstance(self.knots, Count):
+            return self.bounds is not None or self.period is not None
+        return self.bounds is not None and (self._penalty == "difference" or self.period is not None)
+
     def place(self, design: Design) -> tuple["PSpline", Array]:
         """The smoother with its bounds and knots filled in, and whether they are valid."""
         levels, count = design.levels, design.level_count

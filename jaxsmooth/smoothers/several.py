@@ -81,6 +81,16 @@ def refill(smoother: Any, lams: Iterator[Any]) -> Any:
     return dataclasses.replace(smoother, lam=taken if any(lam is None for lam in taken) else stack(taken))
 
 
+def outline_all(parts: Several, origin: Array | None, columns: Sequence[Any]) -> tuple[Several, Array]:
+    """`outline` for smoothers that take these columns of x. Their first rows repeat, to even the lengths."""
+    origins = [None if origin is None else origin[np.array(own)] for own in columns]
+    fixed, rows = zip(*(part.outline(at) for part, at in zip(parts, origins, strict=True)), strict=True)
+    longest = max(map(len, rows))
+    return Several(fixed), jnp.column_stack(
+        [x[np.maximum(np.arange(len(x) - longest, len(x)), 0)] for x in rows]
+    )
+
+
 def require_basis_size(size: int) -> None:
     if size > MAX_BASIS_SIZE:
         raise ValueError(

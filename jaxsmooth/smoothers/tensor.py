@@ -17,7 +17,7 @@ from jaxsmooth.engines.spectral import diagonalize
 from jaxsmooth.engines.terms import name_constant_columns
 from jaxsmooth.seam import Design
 from jaxsmooth.smoothers.pspline import PSpline
-from jaxsmooth.smoothers.several import Block, ManyPenalties, require_basis_size
+from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size
 from jaxsmooth.status import Status
 from jaxsmooth.trees import Several, pytree, traced
 
@@ -76,6 +76,14 @@ class Tensor(ManyPenalties):
             )
         require_basis_size(self.size)
         self.check_lams()
+
+    def outline(self, origin: Array | None) -> tuple[Self, Array]:
+        margins, x = outline_all(self.margins, origin, range(len(self.margins)))
+        return dataclasses.replace(self, margins=margins), x
+
+    @property
+    def is_outlined(self) -> bool:
+        return all(margin.is_outlined for margin in self.margins)
 
     def prepare(self, design: Design) -> JointProblem:
         block = self.block(design)

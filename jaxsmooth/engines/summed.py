@@ -1,0 +1,210 @@
+"""Sums over rows that add across chunks and devices, and the problem that they define.
+
+The basis comes from a blank problem, which is prepared on stand-in rows and so depends on no data.
+Each part sums the residuals from a pilot fit of its own, since sums of y itself would cancel on a
+high baseline. Adding parts moves them to a common pilot.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jax.scipy.linalg import cho_solve
+
+from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.engines.joint import JointProblem, Response, rooted_sums
+from jaxsmooth.engines.spectral import SpectralProblem
+from jaxsmooth.engines.terms import AdditiveProblem
+from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
+from jaxsmooth.status import Status
+
+Blank = Any  # a SpectralProblem or a JointProblem
+# For a pilot's three stages. The last is firm, or a few rows would send it far along weak directions.
+_RIDGES = np.array([0, 1e-13, 1e-6])
+
+
+class Tallies(NamedTuple):
+    """The sums that simply add."""
+
+    n: Array
+    weight: Array  # Σ w
+    log_weights: Array  # Σ log w
+    squares: Array  # Σ wy²
+    columns: Array | None  # Bᵀ1, by which an additive model centres its terms
+
+
+class Moments(NamedTuple):
+    gram: Array  # BᵀWB
+    root: Array | None  # F with FᵀF = BᵀWB, where the engine works from one
+    response: Response
+    tallies: Tallies
+    extent: Array  # the least and the greatest x
+
+    def times_gram(self, theta: Array) -> tuple[Array, Array]:
+        """Gθ and θᵀGθ. Through the root they stay accurate for a large θ that these rows hardly see."""
+
+        def plain(gram: Array, theta: Array) -> tuple[Array, Array]:
+            return gram @ theta, theta @ gram @ theta
+
+        if self.root is None:
+            return plain(self.gram, theta)
+        image = self.root @ theta
+        return with_derivatives((image @ self.root, image @ image), plain, self.gram, theta)
+
+    def about(self, pilot: Array) -> Response:
+        """The sums of the residuals from another pilot."""
+        old, products, squares = self.response
+        pull, size = self.times_gram(old - pilot)
+        return Response(pilot, products + pull, squares + 2 * (old - pilot) @ products + size)
+
+
+@jax.jit
+def blank_problem(smoother: Smoother, origin: Array) -> Blank:
+    """The problem that fixes the basis. `origin` is a row of x, at which straight terms are 0."""
+    smoother, x = smoother.outline(stop_gradient(origin))
+    x, count = stop_gradient(x), jnp.array(len(x))
+    weights = jnp.ones(len(x)).at[-1].set(0)
+    problem = smoother.prepare(Design(x=x, weights=weights, levels=x.T, level_count=count, n=count))
+    status = jnp.where(problem.status == Status.UNDETERMINED, 0, problem.status)  # the real rows decide
+    return dataclasses.replace(problem, status=status)
+
+
+def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
+    """The moments of finite rows."""
+    basis, live = blank.basis, weights > 0
+    design = dataclasses.replace(blank.design, x=x, weights=weights)
+    if isinstance(blank, JointProblem) and blank.root is None:
+        matrices = {"gram": basis.own_gram(design), "root": None}  # type: ignore[attr-defined]
+    else:
+        matrices = rooted_sums(basis, design)
+
+    def sums(basis: Any, x: Array, y: Array, weights: Array, pilot: Array | None) -> Response:
+        residuals = y if pilot is None else y - basis.evaluate(x, pilot, 0)
+        products = basis.project(x, weights * residuals)
+        pilot = jnp.zeros_like(products) if pilot is None else pilot
+        return Response(pilot, products, jnp.sum(weights * residuals**2))
+
+    fixed = stop_gradient((basis, x, y, weights))
+    start = sums(*fixed, None)
+    response = _settle(blank, matrices["gram"], start, lambda pilot: sums(*fixed, pilot))
+    counted = live if x.ndim == 1 else live[:, None]
+    extent = [jnp.min(x, 0, where=counted, initial=jnp.inf), jnp.max(x, 0, where=counted, initial=-jnp.inf)]
+    return Moments(
+        **matrices,
+        response=with_derivatives(response, sums, basis, x, y, weights, response.pilot),
+        tallies=Tallies(
+            n=jnp.sum(live),
+            weight=jnp.sum(weights),
+            log_weights=with_derivatives(_log_sum_fast(stop_gradient(weights)), _log_sum, weights),
+            squares=start.squares,
+            columns=basis.project(x, live * 1.0) if isinstance(blank, AdditiveProblem) else None,
+        ),
+        extent=stop_gradient(jnp.stack(extent)),
+    )
+
+
+def _log_sum(weights: Array) -> Array:
+    return jnp.sum(jnp.log(jnp.where(weights > 0, weights, 1)))
+
+
+def _log_sum_fast(weights: Array) -> Array:
+    return jax.lax.cond(jnp.all((weights == 0) | (weights == 1)), lambda _: 0.0, _log_sum, weights)
+
+
+def combine(blank: Blank, parts: Moments) -> Moments:
+    """The total of moments that are stacked along a leading axis."""
+    gram, root = jnp.sum(parts.gram, axis=0), parts.root
+    if root is not None:
+        root = jnp.linalg.qr(stop_gradient(root).reshape(-1, len(gram)), mode="r")
+
+    def about(parts: Moments, pilot: Array) -> Response:
+        _, products, squares = jax.vmap(Moments.about, (0, None))(parts, pilot)
+        return Response(pilot, jnp.sum(products, axis=0), jnp.sum(squares))
+
+    fixed = stop_gradient(parts)
+    start = about(fixed, fixed.response.pilot[jnp.argmax(fixed.tallies.weight)])
+    pilot = _settle(blank, gram, start, lambda pilot: about(fixed, pilot)).pilot
+    return Moments(
+        gram=gram,
+        root=root,
+        response=about(parts, pilot),
+        tallies=jax.tree.map(lambda leaf: jnp.sum(leaf, axis=0), parts.tallies),
+        extent=jnp.stack([jnp.min(parts.extent[:, 0], axis=0), jnp.max(parts.extent[:, 1], axis=0)]),
+    )
+
+
+def _settle(blank: Blank, gram: Array, start: Response, about: Callable[[Array], Response]) -> Response:
+    """Move the pilot while that removes nearly all of the residuals, by as few unknowns as will do.
+
+    They are the first, which is the constant, then the unpenalised ones, then all. So a baseline never
+    leaks into unknowns that these rows leave open, where other rows would have to cancel it.
+    """
+    gram, free = (
+        stop_gradient(gram),
+        blank.free if isinstance(blank, SpectralProblem) else blank.penalties.free,
+    )
+    stages = jnp.stack([jnp.arange(len(gram)) == 0, free, jnp.ones_like(free)])
+    sizes = jnp.diag(gram)
+
+    def attempt(state: tuple) -> tuple:
+        stage, passes, response = state
+        scale = jnp.where(stages[stage] & (sizes > 0), jax.lax.rsqrt(sizes), 0)
+        ridge = jnp.where(scale > 0, jnp.asarray(_RIDGES)[stage], 1)
+        lower = jnp.linalg.cholesky(gram * jnp.outer(scale, scale) + jnp.diag(ridge))
+        step = scale * cho_solve((lower, True), scale * response.products)
+        helps = step @ response.products > 0.99 * response.squares
+        response = jax.lax.cond(helps, lambda: about(response.pilot + step), lambda: response)
+        return stage + ~helps, passes + helps, response
+
+    return jax.lax.while_loop(lambda state: (state[0] < 3) & (state[1] < 6), attempt, (0, 0, start))[2]
+
+
+def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Moments:
+    """The moments on the basis of a blank problem with this origin, which differs by constants."""
+    if not isinstance(new, AdditiveProblem):
+        return moments
+    shift = (new.basis.rows(origin[None], 0) - old.basis.rows(origin[None], 0))[0]
+    change = jnp.eye(len(shift)).at[0].add(shift)
+    pilot, products, squares = moments.response
+    return moments._replace(
+        gram=change.T @ moments.gram @ change,
+        response=Response(pilot.at[0].add(-shift @ pilot), products @ change, squares),
+        tallies=moments.tallies._replace(columns=moments.tallies.columns @ change),
+    )
+
+
+def problem_of(blank: Blank, moments: Moments) -> Problem:
+    """The problem, with the extent of x for its only rows. Sums hide ties, so all count as distinct."""
+    n, weight, log_weights, squares, columns = moments.tallies
+    design = dataclasses.replace(
+        blank.design, n=n, level_count=n, mean_weight=weight / jnp.maximum(n, 1), log_weights=log_weights
+    )
+    problem: Any
+    if isinstance(blank, SpectralProblem):
+        problem = blank.smoother.prepare(dataclasses.replace(design, sums=(moments.root, moments.gram)))
+        fixed, sums = stop_gradient((problem, moments))
+        along = (sums.response.products + sums.times_gram(sums.response.pilot)[0]) @ fixed.directions
+        pilot = jnp.where(fixed.steady & (fixed.strength > 0), along / fixed.strength, 0)
+        _, products, residual = moments.about(fixed.directions @ pilot)
+        products = products @ fixed.directions
+        response: Any = fixed.response_from(pilot, *stop_gradient((products, residual)))
+        response = response._replace(
+            products=products + stop_gradient(response.products - products), squares=residual
+        )
+    else:
+        centres = {} if columns is None else {"centres": columns / n}
+        problem = dataclasses.replace(blank, design=design, gram=moments.gram, root=moments.root, **centres)
+        problem, response = problem.assessed(), moments.response
+    return dataclasses.replace(
+        problem,
+        design=dataclasses.replace(design, x=moments.extent, weights=jnp.zeros(2), streamed=True),
+        y=jnp.zeros(2),
+        response=response,
+        distinct_rows=n,
+        rounding=rounding_of(squares),
+    )

@@ -1,0 +1,180 @@
+"""A fit for each group of a long table."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth import core
+from jaxsmooth.checks import require_x64
+from jaxsmooth.criteria import Score
+from jaxsmooth.fitting import DEFAULT, read_options, report, require_one_curve
+from jaxsmooth.inputs import arrays
+from jaxsmooth.inputs.data import check_rows
+from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, read_labels, trimmed
+from jaxsmooth.pooling import choose_shared
+from jaxsmooth.progress import progress_bar
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Smoother
+from jaxsmooth.search import Descent, Grid
+from jaxsmooth.status import FIRST_FAILURE, Status
+from jaxsmooth.trees import with_axes
+
+
+class GroupFits(Mapping):
+    """Each group's `Fit`, by label. Its own arrays follow the rows of the table, or the `labels`."""
+
+    def __init__(self, labels: list, size: int, parts: list[tuple[Batch, Fit]]) -> None:
+        self.labels, self._size, self._parts = labels, size, parts
+        self._places = {
+            labels[member]: (part, slot)
+            for part, (batch, _) in enumerate(parts)
+            for slot, member in enumerate(batch.members)
+        }
+
+    def __getitem__(self, label: Any) -> Fit:
+        part, slot = self._places[label]
+        batch, fits = self._parts[part]
+        fit, size = fits[slot], int(np.count_nonzero(batch.rows[slot] >= 0))
+        return dataclasses.replace(fit, layout=trimmed(fit.layout, size))
+
+    def __contains__(self, label: Any) -> bool:
+        return label in self._places
+
+    def __iter__(self) -> Iterator:
+        return iter(self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _by_label(self, read: Callable[[Fit], Any]) -> Array:
+        results = [read(fits) for _, fits in self._parts]
+        xp = arrays.namespace(results)
+        parts = [
+            xp.asarray(r)[: len(batch.members)] for r, (batch, _) in zip(results, self._parts, strict=True)
+        ]
+        order = np.argsort(np.concatenate([batch.members for batch, _ in self._parts]))
+        return jax.device_put(xp.concatenate(parts)[order])
+
+    def _by_row(self, read: Callable[[Fit], Any], unlabelled: float = np.nan) -> Array:
+        results = [read(fits) for _, fits in self._parts]
+        xp, source, start = arrays.namespace(results), np.full(self._size, -1), 0
+        for batch, _ in self._parts:
+            used = np.flatnonzero(batch.rows[: len(batch.members)] >= 0)
+            source[batch.rows.flat[used]] = start + used
+            start += batch.rows.size
+        flat = [xp.asarray(result).ravel() for result in results]
+        return jax.device_put(xp.concatenate([*flat, xp.array([unlabelled])])[source])
+
+    @cached_property
+    def fitted(self) -> Array:
+        """ŷ in the table's row order. A row with no label gets NaN."""
+        return self._by_row(lambda fits: fits.fitted)
+
+    @cached_property
+    def residuals(self) -> Array:
+        """y − ŷ in the table's row order."""
+        return self._by_row(lambda fits: fits.residuals)
+
+    @cached_property
+    def leverage(self) -> Array:
+        """The diagonal of each group's L, in the table's row order."""
+        return self._by_row(lambda fits: fits.leverage, 0.0)
+
+    @property
+    def value(self) -> Array:
+        """Each group's λ, bandwidth, degree or number of bins."""
+        return self._by_label(lambda fits: fits.choice.value)
+
+    @property
+    def n(self) -> Array:
+        return self._by_label(lambda fits: fits.n)
+
+    @property
+    def df(self) -> Array:
+        return self._by_label(lambda fits: fits.df)
+
+    @property
+    def sigma2(self) -> Array:
+        return self._by_label(lambda fits: fits.sigma2)
+
+    @property
+    def status(self) -> Array:
+        return self._by_label(lambda fits: fits.status)
+
+    def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """Every group's curve or derivative at the same points, with a row for each label."""
+        return self._by_label(lambda fits: fits.predict(x_new, deriv))
+
+    def __repr__(self) -> str:
+        fits = self._parts[0][1]
+        name = type(fits.problem.smoother).__name__
+        return f"{name} fits: {len(self):,} groups in {self._size:,} rows, smoothing {fits.method}"
+
+
+def fit_groups(
+    x: ArrayLike,
+    y: ArrayLike,
+    groups: Any,
+    smoother: Smoother = DEFAULT,
+    *,
+    weights: ArrayLike | None = None,
+    criterion: str | Score | None = None,
+    search: Grid | Descent | None = None,
+    df: ArrayLike | None = None,
+    shared: bool = False,
+) -> GroupFits:
+    """Fit each group of a long table, whose rows may come in any order.
+
+    `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
+    are those of `fit`. A group with too little data gets NaN and a warning.
+    """
+    require_x64()
+    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
+    require_one_curve("The groups take the same settings", smoother, plan)
+    x = arrays.read_x(x, smoother)
+    y = arrays.read_column(y, "y", len(x))
+    weights = None if weights is None else arrays.read_column(weights, "weights", len(x))
+    check_rows(x, y, weights)
+    labels, codes = read_labels(groups, len(x))
+
+    blank, planned = with_axes((smoother.with_value(None), plan), 1)
+    cut, layouts, results = list(batches(codes, whole=shared)), [], []
+    with progress_bar("groups", len(labels)) as bar:
+        for batch in cut:
+            data, layout = arrange_batch(batch, x, y, weights, smoother.sorts, smoother.by_column)
+            problem = core.build(blank, data, batch.rows.shape[:1], False)
+            choice = None if shared else core.choose(problem, planned, chosen)
+            layouts.append(layout)
+            results.append((problem, jax.block_until_ready(choice)))
+            bar.update(len(batch.members))
+        if shared:
+            results = choose_shared([problem for problem, _ in results], plan, chosen)  # type: ignore[assignment]
+    parts = [
+        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method + ", shared" * shared))  # type: ignore[arg-type]
+        for batch, layout, (problem, choice) in zip(cut, layouts, results, strict=True)
+    ]
+    fits = GroupFits(labels, len(x), parts)
+    _report(fits)
+    return fits
+
+
+def _report(fits: GroupFits) -> None:
+    """Raise if no group has a fit, and warn of anything less."""
+    if arrays.is_traced(status := fits.status):
+        return
+    codes = np.asarray(status)
+    if codes.min() >= FIRST_FAILURE:
+        first = fits[fits.labels[0]]
+        report(first.status, first.problem)
+    for code in np.unique(codes[codes > 0]):
+        members = np.flatnonzero(codes == code)
+        outcome = "gave NaN" if code >= FIRST_FAILURE else "need a look"
+        where = f"{len(members)} of {len(codes)} groups {outcome}, first {fits.labels[members[0]]!r}. "
+        warnings.warn(where + Status(code).message, stacklevel=3)

@@ -1,0 +1,158 @@
+"""Fits in one pass over data that need not fit in memory."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxsmooth import core
+from jaxsmooth.checks import require_x64
+from jaxsmooth.criteria import CRITERIA, Score
+from jaxsmooth.engines import summed
+from jaxsmooth.fitting import read_options, report, require_one_curve
+from jaxsmooth.inputs.arrays import is_traced, read_smoother
+from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
+from jaxsmooth.progress import progress_bar
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Smoother
+from jaxsmooth.search import Descent, Grid
+from jaxsmooth.trees import pytree
+
+
+@pytree
+class Sums:
+    """All that a fit needs of some rows, in a size that does not grow with them.
+
+    Add sums with `+` or `sum`, in any order, and pass the total to `fit_stream`. They are a pytree, and
+    can be pickled. Adding them leaf by leaf is wrong, because each is centred on its own rows.
+    """
+
+    smoother: Smoother  # with its tuned value left open
+    origin: Any = None  # the rest is None if there are no rows
+    blank: Any = None
+    moments: Any = None
+
+    @property
+    def n(self) -> int:
+        """The number of rows with positive weight."""
+        return 0 if self.moments is None else int(self.moments.tallies.n)
+
+    def __add__(self, other: "Sums") -> "Sums":
+        if not isinstance(other, Sums):
+            return NotImplemented
+        if not _alike(self.smoother, other.smoother):
+            raise ValueError(
+                f"These sums come from different smoothers, {self.smoother!r} and {other.smoother!r}. "
+                "Give every part the same one."
+            )
+        if self.moments is None or other.moments is None:
+            return other if self.moments is None else self
+        self._check_basis()
+        other._check_basis()
+        moved = jax.jit(summed.move_origin)(other.moments, other.blank, self.blank, self.origin)
+        return dataclasses.replace(self, moments=_add(self.blank, self.moments, moved))
+
+    def _check_basis(self) -> None:
+        """Raise if the sums come from a machine whose factorisations chose other coordinates."""
+        if not _alike(self.blank.basis, summed.blank_problem(self.smoother, self.origin).basis, 1e-9):
+            raise ValueError(
+                "These sums were made with other linear algebra, which chose other coordinates for the "
+                "basis. Use the same version of JAX and the same kind of device for every part."
+            )
+
+    def __radd__(self, other: Any) -> "Sums":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts from 0
+
+    def __repr__(self) -> str:
+        return f"Sums of {self.n:,} rows for {self.smoother!r}"
+
+
+def _alike(first: Any, second: Any, tolerance: float = 0) -> bool:
+    def close(one: Any, other: Any) -> bool:
+        if np.shape(one) != np.shape(other):
+            return False
+        gap = np.max(np.abs(np.asarray(one, float) - np.asarray(other, float)), initial=0)
+        return gap <= tolerance * np.max(np.abs(one), initial=0)
+
+    (ours, structure), (theirs, other_structure) = jax.tree.flatten(first), jax.tree.flatten(second)
+    return structure == other_structure and (is_traced((first, second)) or all(map(close, ours, theirs)))
+
+
+@jax.jit
+def _add(blank: summed.Blank, first: summed.Moments, second: summed.Moments) -> summed.Moments:
+    return summed.combine(blank, jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second))
+
+
+_summarize = jax.jit(summed.summarize)
+_problem_of = jax.jit(summed.problem_of)
+
+
+def stream_sums(chunks: Iterable, smoother: Smoother) -> Sums:
+    """The sums of one pass over some chunks. The arguments are those of `fit_stream`."""
+    require_x64()
+    smoother = read_smoother(smoother).with_value(None)
+    require_one_curve("A stream holds one curve", smoother)
+    smoother.outline(None)  # refuses a smoother that cannot stream, before any data are read
+    total = ready = Sums(smoother=smoother)
+
+    def rows() -> Iterator[tuple]:
+        nonlocal ready
+        for number, chunk in enumerate([chunks] if isinstance(chunks, Sums) else chunks):
+            if isinstance(chunk, Sums):
+                ready += chunk
+            elif (checked := read_chunk(chunk, number, smoother)) is not None:
+                yield checked
+
+    with progress_bar("rows") as bar:
+        for x, y, weights in repack(rows()):
+            if total.moments is None:
+                origin = np.clip(x.mean(axis=0), x.min(axis=0), x.max(axis=0))  # exact for a constant column
+                blank = summed.blank_problem(smoother, origin)
+                report(blank.status, blank)
+                total = dataclasses.replace(total, origin=origin, blank=blank)
+            part = _summarize(blank, *jax.device_put((x, y, weights)))
+            bar.update(total.n - bar.n)  # this also waits for the last block, so few are held at once
+            moments = part if total.moments is None else _add(blank, total.moments, part)
+            total = dataclasses.replace(total, moments=moments)
+    return total + ready
+
+
+def fit_stream(
+    chunks: Iterable | Sums,
+    smoother: Smoother,
+    *,
+    criterion: str | Score | None = None,
+    search: Grid | Descent | None = None,
+    df: ArrayLike | None = None,
+) -> Fit:
+    """Fit in one pass over chunks of rows, in memory that does not grow with their number.
+
+    The fit keeps no rows, so `fitted`, `residuals`, `leverage`, `cv` and `matrix` raise, and its bands
+    assume constant noise.
+
+    Args:
+        chunks: An iterable of `(x, y)`, `(x, y, weights)` or `Sums`, or one `Sums`.
+        smoother: `Penalized`, or a `PSpline`, `Additive` or `Tensor` whose splines have `bounds`. A
+            count of knots spaces them equally.
+        criterion: As for `fit`, but not `"cv"`, which needs a second pass.
+        search: As for `fit`.
+        df: As for `fit`.
+    """
+    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
+    require_one_curve("A stream holds one curve", smoother, plan)
+    if chosen is CRITERIA["cv"]:
+        raise ValueError('criterion="cv" needs the rows, which a stream does not keep. Use "gcv" or "reml".')
+    sums = stream_sums(chunks, smoother)
+    if sums.moments is None:
+        raise ValueError(
+            "The stream is empty: it gave no row with a known x and y and a positive weight. "
+            "A generator that has been read once gives nothing more, so make a new one."
+        )
+    problem = _problem_of(sums.blank, sums.moments)
+    choice = core.choose(problem, plan, chosen)
+    report(choice.status, problem)
+    return Fit(problem=problem, choice=choice, layout=NoRows(size=2), method=method)
