@@ -34,7 +34,7 @@ def rss(problem: Problem, value: Array) -> Array:
 def sigma2(problem: Problem, value: Array) -> Array:
     """RSS / (n − df), and NaN at df = n."""
     if problem.noise is not None:
-        return problem.noise
+        return problem.noise[0]
     totals, n = problem.totals(value), problem.n
     exists = n - totals.df > 1e3 * EPS * n
     return jnp.where(exists, totals.rss / jnp.where(exists, n - totals.df, 1), jnp.nan)

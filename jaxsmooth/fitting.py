@@ -151,7 +151,8 @@ def _prepare(
     rows = sharded.first_split((x, 0), *((array, -1) for array in given if not arrays.is_traced(array)))
     if rows and not curves and records[0].is_outlined:
         check_rows(x, y, weights)
-        return *build_from_rows(records[0], x, y, weights, shape, rows), records[1]
+        problem, layout = build_from_rows(records[0], x, y, weights, shape, rows)
+        return problem, layout, records[1]
     x = sharded.gathered(x)
     if not curves:
         y, weights = sharded.gathered(y), sharded.gathered(weights)

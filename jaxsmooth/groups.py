@@ -155,9 +155,9 @@ def fit_groups(
             results.append((problem, jax.block_until_ready(choice)))
             bar.update(len(batch.members))
         if shared:
-            results = choose_shared([problem for problem, _ in results], plan, chosen)  # type: ignore[assignment]
+            results = choose_shared([problem for problem, _ in results], plan, chosen)
     parts = [
-        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method + ", shared" * shared))  # type: ignore[arg-type]
+        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method + ", shared" * shared))
         for batch, layout, (problem, choice) in zip(cut, layouts, results, strict=True)
     ]
     fits = GroupFits(labels, len(x), parts)

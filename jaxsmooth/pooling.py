@@ -160,14 +160,14 @@ _NO_CURVE = (
 
 
 @partial(jax.jit, static_argnames="criterion")
-def _choose(parts: tuple[Problem, ...], search: Search, criterion: Criterion) -> list[tuple[Choice, Array]]:
+def _choose(parts: tuple[Problem, ...], search: Search, criterion: Criterion) -> list[tuple[Choice, tuple]]:
     pooled = Pooled.of(parts)
     if isinstance(search, TargetDf | NearestDf):
         search = dataclasses.replace(search, df=search.df * pooled.count)
     common = core.choose(pooled, search, criterion)
-    noise = criteria.sigma2(pooled, common.value)
+    noise = criteria.sigma2(pooled, common.value), pooled.n - pooled.totals(common.value).df
 
-    def of_part(part: Problem) -> tuple[Choice, Array]:
+    def of_part(part: Problem) -> tuple[Choice, tuple]:
         shape = part.status.shape
         own = core.choose(part, Given(value=with_axes(common.value, len(shape))), criterion)
         # Where the search failed, the NaN that it passed on is not the cause.

@@ -103,7 +103,7 @@ class Problem(ABC):
     response: Any = None  # what `respond` returned
     distinct_rows: Any = None  # the number of distinct (x, y) of positive weight
     rounding: Any = None  # the RSS that rounding y would leave
-    noise: Any = None  # σ², where it does not come from this curve's own residuals
+    noise: Any = None  # σ² and its degrees of freedom, where they do not come from this curve's own residuals
 
     def respond(self, y: Array) -> Any:
         """The work that depends on y, as a pytree."""
@@ -199,8 +199,12 @@ class Problem(ABC):
         Smoothing the residuals too (Tukey's twicing) turns L into 2L − L². For a cubic spline that
         has 5/4 of the df, and nearly the Bayesian variance of L.
         """
-        residuals = jnp.where(self.design.weights > 0, self.y - self.fitted(value), 0)
-        return self.with_y(self.y + residuals), value, 1.25 * self.curve_df(value)
+        return self.twiced(value), value, 1.25 * self.curve_df(value)
+
+    def twiced(self, value: Array) -> Self:
+        """A problem with the curve of y plus its residuals."""
+        fitted = self.each_row(type(self).fitted, value)
+        return self.with_y(self.y + jnp.where(self.design.weights > 0, self.y - fitted, 0))
 
     def curve_df(self, value: Array) -> Array:
         """The part of df that belongs to `curve`."""

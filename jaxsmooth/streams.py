@@ -78,7 +78,8 @@ def _alike(first: Any, second: Any, tolerance: float = 0) -> bool:
         gap = np.max(np.abs(np.asarray(one, float) - np.asarray(other, float)), initial=0)
         return gap <= tolerance * np.max(np.abs(one), initial=0)
 
-    (ours, structure), (theirs, other_structure) = jax.tree.flatten(first), jax.tree.flatten(second)
+    flat: Any = jax.tree.flatten(first), jax.tree.flatten(second)
+    (ours, structure), (theirs, other_structure) = flat
     return structure == other_structure and (is_traced((first, second)) or all(map(close, ours, theirs)))
 
 
@@ -91,7 +92,7 @@ _summarize = jax.jit(summed.summarize)
 _problem_of = jax.jit(summed.problem_of)
 
 
-def stream_sums(chunks: Iterable, smoother: Smoother) -> Sums:
+def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
     """The sums of one pass over some chunks. The arguments are those of `fit_stream`."""
     require_x64()
     smoother = read_smoother(smoother).with_value(None)

@@ -33,6 +33,7 @@ def test_each_group_gets_the_fit_that_it_gets_alone():
         assert_allclose(fits.value[j], alone.smoother.lam, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*over 80%")
 @pytest.mark.parametrize("criterion", ["gcv", "reml"])
 def test_shared_groups_minimise_the_score_of_the_whole_table(criterion, monkeypatch):
     monkeypatch.setattr("jaxsmooth.inputs.groups._SPARE_ROWS", 0)  # so that they form two batches

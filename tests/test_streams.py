@@ -85,6 +85,13 @@ def test_a_late_chunk_on_a_high_baseline():
     assert_allclose(fit.sigma2, expected.sigma2, rtol=1e-7)
 
 
+def test_bands_are_those_of_constant_noise():
+    fit = js.fit_stream([(X, Y)], SPLINE.with_value(0.1))
+    assert_allclose(
+        fit.band(X[::999]), js.fit(X, Y, fit.smoother).band(X[::999], noise="constant"), atol=1e-9
+    )
+
+
 def test_a_count_of_knots_is_equally_spaced_and_a_buffer_may_be_reused():
     def reusing():
         buffer = np.empty((2, 1000))

@@ -238,6 +238,15 @@ class JointProblem(Problem):
     def draw_theta(self, key: Array, value: Array) -> Array:
         return self.whitener(self.lams(value)) @ jax.random.normal(key, (len(self.gram),))
 
+    def twiced(self, value: Array) -> Self:
+        if not self.design.streamed:
+            return super().twiced(value)
+        # By the normal equations, BᵀW times the residuals is P(λ)θ.
+        pull = self.penalties.times(self.lams(value), self.theta(value)[:, None])[:, 0]
+        return dataclasses.replace(
+            self, response=self.response._replace(products=self.response.products + pull)
+        )
+
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         return self.basis.evaluate(x, self.draw_theta(key, value), deriv)
 

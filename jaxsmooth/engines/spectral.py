@@ -223,6 +223,14 @@ class SpectralProblem(Problem):
             self.basis.squares(x, self.directions, self._variances(lam), deriv), defined, lam, x
         )
 
+    def twiced(self, value: Array) -> Self:
+        if not self.design.streamed:
+            return super().twiced(value)
+        lam, (pilot, products, *_) = self._finite(value), self.response
+        pull = jnp.where(self.free, 0, lam) * (products + self.strength * pilot) * self._variances(lam)
+        # By the normal equations, BᵀW times the residuals is λPθ.
+        return dataclasses.replace(self, response=self.response._replace(products=products + pull))
+
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         coef = jnp.sqrt(self._variances(self._finite(value))) * jax.random.normal(key, self.strength.shape)
         return self.basis.evaluate(x, self.directions @ coef, deriv)

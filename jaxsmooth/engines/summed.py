@@ -35,7 +35,7 @@ class Tallies(NamedTuple):
     weight: Array  # Σ w
     log_weights: Array  # Σ log w
     squares: Array  # Σ wy²
-    columns: Array | None  # Bᵀ1, by which an additive model centres its terms
+    columns: Any  # Bᵀ1, by which an additive model centres its terms
 
 
 class Moments(NamedTuple):
@@ -69,7 +69,8 @@ def blank_problem(smoother: Smoother, origin: Array) -> Blank:
     smoother, x = smoother.outline(stop_gradient(origin))
     x, count = stop_gradient(x), jnp.array(len(x))
     weights = jnp.ones(len(x)).at[-1].set(0)
-    problem = smoother.prepare(Design(x=x, weights=weights, levels=x.T, level_count=count, n=count))
+    levels = x.T if x.ndim == 1 or smoother.by_column else jnp.zeros(0)
+    problem = smoother.prepare(Design(x=x, weights=weights, levels=levels, level_count=count, n=count))
     status = jnp.where(problem.status == Status.UNDETERMINED, 0, problem.status)  # the real rows decide
     return dataclasses.replace(problem, status=status)
 
@@ -79,7 +80,7 @@ def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
     basis, live = blank.basis, weights > 0
     design = dataclasses.replace(blank.design, x=x, weights=weights)
     if isinstance(blank, JointProblem) and blank.root is None:
-        matrices = {"gram": basis.own_gram(design), "root": None}  # type: ignore[attr-defined]
+        matrices: Any = {"gram": basis.own_gram(design), "root": None}
     else:
         matrices = rooted_sums(basis, design)
 

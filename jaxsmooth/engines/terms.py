@@ -143,6 +143,10 @@ class TermProblem(Problem):
     def curve_df(self, value: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
 
+    def twiced(self, value: Array) -> Self:
+        whole = self.whole.twiced(value)
+        return dataclasses.replace(self, y=whole.y, whole=whole)
+
     def with_y(self, y: Array) -> Self:
         return dataclasses.replace(self, y=y, whole=self.whole.with_y(y))
 

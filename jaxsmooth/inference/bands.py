@@ -41,13 +41,16 @@ def noise_sd(problem: Problem, value: Array, x: Array) -> Array:
 
 def _is_averaged(problem: Problem, options: Options) -> bool:
     one_lam = problem.smoother.penalized and not problem.value_shape
-    return options.tuned and one_lam and len(problem.design.weights) <= _AVERAGED_ROWS
+    small = len(problem.design.weights) <= _AVERAGED_ROWS  # a stream's size is not static, so it counts
+    return options.tuned and one_lam and small and problem.noise is None
 
 
 def _sigma2(problem: Problem, value: Array, averaged: bool) -> tuple[Array, Array]:
     """σ² and its degrees of freedom. Among the posterior's λ, which may all but interpolate, it is REML's."""
     if problem.design.known_scale:
         return jnp.ones(()), jnp.full((), jnp.inf)
+    if problem.noise is not None:
+        return problem.noise
     if averaged:
         freedom = problem.n - problem.df_limits()[0]
         return problem.likelihood(value)[0] / freedom, freedom  # type: ignore[operator]

@@ -62,7 +62,7 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> Noise:
         # The next variable explains only what this one leaves.
         return squares * jnp.exp(-log_factors)[bins], noise
 
-    variables = design.x.reshape(len(design.x), -1).T, design.levels.reshape(-1, len(design.x))
+    variables = design.x.reshape(len(design.x), -1).T, jnp.atleast_2d(design.levels)
     return jax.lax.scan(one_variable, squares, variables)[1]
 
 

@@ -33,7 +33,7 @@ def as_floats(values: Any, name: str) -> Any:
     """Real numbers as float64, with NaN for None and masked entries. It may share the caller's memory."""
     parts = values if isinstance(values, list | tuple) and len(values) <= 64 else [values]
     if any(isinstance(part, jax.core.Tracer) for part in parts):
-        array: Any = jnp.asarray(values)
+        array: Any = with_auto_axes(jnp.asarray(values))
     elif is_spread(values):
         array = with_auto_axes(values)
     else:

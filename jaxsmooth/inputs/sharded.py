@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxsmooth.devices import Split
 from jaxsmooth.seam import Design
@@ -17,10 +17,14 @@ def is_spread(leaf: Any) -> bool:
 
 
 def with_auto_axes(array: Any) -> Any:
-    """A spread array, in place, on a mesh that leaves the layout of results to the compiler."""
-    mesh = array.sharding.mesh
+    """A spread or traced array, in place, on a mesh that leaves the layout of results to the compiler."""
+    mesh: Any = jax.typeof(array).sharding.mesh
     if AxisType.Explicit not in mesh.axis_types:
         return array
+    if isinstance(array, jax.core.Tracer):
+        auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+        return jax.sharding.reshard(array, NamedSharding(auto, PartitionSpec()))
+    mesh = array.sharding.mesh
     auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     shards = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(
@@ -76,9 +80,7 @@ def everywhere(array: Any) -> Any:
     """A small array that every process can read."""
     if not is_spread(array) or array.is_fully_addressable:
         return array
-    return jax.jit(_same, out_shardings=NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec()))(
-        array
-    )
+    return jax.jit(_same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
 
 
 def _same(array: Any) -> Any:
