@@ -1,0 +1,74 @@
+"""Factorisations that are safe under `vmap`.
+
+On a CPU, a batched LAPACK call holds a thread of XLA's pool while it waits for the others. Once every
+thread holds such a call, which takes two on two cores, the program hangs (seen in jaxlib 0.10.2). So
+there these functions take one matrix at a time. On other platforms they stay batched.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import sequential_vmap
+from jax.lax import stop_gradient
+
+
+def _one_at_a_time(function: Callable[..., Any], *arrays: Array) -> Any:
+    """The function's value, with no derivative."""
+    return (sequential_vmap(function) if jax.default_backend() == "cpu" else function)(*stop_gradient(arrays))
+
+
+def qr_upper(matrix: Array) -> Array:
+    """The R of a QR factorisation, with no derivative."""
+    return _one_at_a_time(partial(jnp.linalg.qr, mode="r"), matrix)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues and their vectors, with no derivative."""
+    return _one_at_a_time(jnp.linalg.eigh, matrix)
+
+
+def svd(matrix: Array) -> tuple[Array, Array]:
+    """Singular values and Vᵀ, with no derivative. The QR algorithm keeps a graded matrix's small values."""
+    return _one_at_a_time(lambda a: tuple(jax.lax.linalg.svd(a, algorithm=jax.lax.linalg.SvdAlgorithm.QR)[1:]), matrix)
+
+
+def _solve_by(routine: Callable[..., Array], transposed: Callable[..., Array], matrix: Array, right: Array) -> Array:
+    return jax.lax.custom_linear_solve(
+        lambda x: matrix @ x,
+        right,
+        lambda _, b: _one_at_a_time(routine, matrix, b),
+        lambda _, b: _one_at_a_time(transposed, matrix, b),
+    )
+
+
+def solve(matrix: Array, right: Array) -> Array:
+    return _solve_by(jnp.linalg.solve, lambda a, b: jnp.linalg.solve(a.T, b), matrix, right)
+
+
+def solve_triangular(matrix: Array, right: Array, lower: bool = False) -> Array:
+    """The solution for a matrix whose other triangle is 0."""
+    routine = partial(jax.scipy.linalg.solve_triangular, lower=lower)
+    return _solve_by(routine, partial(routine, trans=1), matrix, right)
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    """The lower factor, from the lower triangle of a symmetric matrix."""
+    return _one_at_a_time(partial(jax.lax.linalg.cholesky, symmetrize_input=False), matrix)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    lower, (change,) = cholesky(*primals), tangents
+    inverse = solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+    whitened = inverse @ (change + change.T) @ inverse.T / 2
+    return lower, lower @ (whitened * (jnp.tri(len(lower)) - jnp.eye(len(lower)) / 2))
+
+
+def log_det(matrix: Array) -> Array:
+    """log|matrix|, for a positive definite one."""
+    return 2 * jnp.sum(jnp.log(jnp.diag(cholesky(matrix))))
