@@ -13,6 +13,7 @@ from jaxsmooth.checks import require, require_count, require_level, require_name
 from jaxsmooth.fitting import fit
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
 from jaxsmooth.inputs.arrays import read_smoother
+from jaxsmooth.optional import load
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
@@ -70,17 +71,12 @@ class Posterior:
         return mean[0] - half_width, mean[0] + half_width
 
     def to_arviz(self, x_new: ArrayLike | None = None) -> Any:
-        """An `xarray.DataTree` for ArviZ, with `lam`, `df`, `sigma` and, at any given points, `curve`."""
-        from jaxsmooth.optional import load
-
-        xarray = load("xarray", extra="arviz")
-        axes = ("chain", "draw")
-        variables = {name: (axes, np.asarray(draws)) for name, draws in self.chains._asdict().items()}
-        if x_new is not None:
-            curves = np.asarray(self.predict(x_new)).reshape(*self.lam.shape, -1)
-            variables["curve"] = ((*axes, "point"), curves)  # type: ignore[assignment]
-        coordinates = {axis: np.arange(size) for axis, size in zip(axes, self.lam.shape, strict=True)}
-        return xarray.DataTree.from_dict({"posterior": xarray.Dataset(variables, coordinates)})
+        """ArviZ's container, whose posterior has `lam`, `df`, `sigma` and, at any given points, `curve`."""
+        arviz = load("arviz", extra="arviz")
+        draws = self.chains._asdict() | ({} if x_new is None else {"curve": self.predict(x_new)})
+        # ArviZ 1 renamed it, and needs a newer Python than jaxsmooth does.
+        convert = getattr(arviz, "convert_to_datatree", None) or arviz.convert_to_inference_data
+        return convert({name: np.asarray(values) for name, values in draws.items()})
 
     def __repr__(self) -> str:
         return (

@@ -42,7 +42,7 @@ def measure(fit, quantity, case):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if hasattr(js, c["smoother"])], ids=lambda case: case["name"]
+    "case", CASES, ids=lambda case: case["name"]
 )
 def test_reference_case(case):
     if "error" in case:
@@ -51,8 +51,6 @@ def test_reference_case(case):
         return
     fit = run(case)
     for quantity, expected in case["expect"].items():
-        if quantity == "se" and not hasattr(fit, "se"):
-            continue
         found, wanted = np.asarray(measure(fit, quantity, case), float), np.asarray(expected["value"], float)
         assert found.shape == wanted.shape
         assert np.isclose(found, wanted, rtol=0, atol=expected["atol"], equal_nan=True).all(), quantity
