@@ -52,7 +52,9 @@ def run(peers: bool) -> None:
         return
     import arviz
 
-    tools = {"jaxsmooth": ours} | ({"NumPyro NUTS": nuts} if peers and importlib.util.find_spec("numpyro") else {})
+    tools = {"jaxsmooth": ours} | (
+        {"NumPyro NUTS": nuts} if peers and importlib.util.find_spec("numpyro") else {}
+    )
     for name, make in tools.items():
         sampler, times = make(*js.datasets.mcycle()), []
         for seed in range(4):
@@ -62,5 +64,6 @@ def run(peers: bool) -> None:
         seconds = np.median(times[1:])
         print(
             f"  {name:<14}{seconds * 1e3:>9,.1f} ms, first call {times[0]:.1f} s, "
-            f"{arviz.ess(draws) / seconds:>9,.0f} effective draws/s, log λ = {draws.mean():.3f} ± {draws.std():.3f}"
+            f"{arviz.ess(draws) / seconds:>9,.0f} effective draws/s, "
+            f"log λ = {draws.mean():.3f} ± {draws.std():.3f}"
         )

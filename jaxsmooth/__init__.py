@@ -5,6 +5,7 @@ import jax
 jax.config.update("jax_enable_x64", True)
 
 from jaxsmooth import basis, datasets, dense, penalty, theory
+from jaxsmooth.errors import AR1, Robust
 from jaxsmooth.fitting import fit, prepare
 from jaxsmooth.groups import GroupFits, fit_groups
 from jaxsmooth.inference.posterior import Prior
@@ -25,6 +26,7 @@ from jaxsmooth.status import Status
 from jaxsmooth.streams import Sums, fit_stream, stream_sums
 
 __all__ = [
+    "AR1",
     "AdaptiveSpline",
     "Additive",
     "Descent",
@@ -41,6 +43,7 @@ __all__ = [
     "Posterior",
     "Prior",
     "Regressogram",
+    "Robust",
     "SmoothingSpline",
     "Status",
     "Sums",

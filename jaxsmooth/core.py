@@ -17,7 +17,7 @@ from jax import Array
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.inputs.data import Data
 from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
-from jaxsmooth.search import Choice, Given, Search, TargetDf
+from jaxsmooth.search import Choice, Given, Search, TargetDf, correlation
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import block_length, map_batch, with_axes
 
@@ -80,6 +80,20 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
 
     block = max(1, criterion.block_size(problem) // search.width(problem))
     return map_batch(one, problem.status.ndim, problem, search, block=block, split=problem.design.curve_split)
+
+
+@jax.jit
+def correlate(
+    problem: Problem, search: Search, times: Array, order: Array, length: Array | None
+) -> tuple[Problem, correlation.Correlation]:
+    """Each curve's problem with AR(1) errors, at the given correlation length or else REML's."""
+
+    def one(problem: Problem, search: Search, length: Array | None) -> Any:
+        return correlation.correlate(problem, search, times, order, length)
+
+    return map_batch(
+        one, problem.status.ndim, problem, search, length, block=max(1, problem.block_size // 128)
+    )
 
 
 @partial(jax.jit, static_argnames=("function", "options"))

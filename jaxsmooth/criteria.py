@@ -33,6 +33,8 @@ def rss(problem: Problem, value: Array) -> Array:
 
 def sigma2(problem: Problem, value: Array) -> Array:
     """RSS / (n − df), and NaN at df = n."""
+    if problem.design.known_scale:
+        return jnp.ones(())
     if problem.noise is not None:
         return problem.noise[0]
     totals, n = problem.totals(value), problem.n
@@ -42,6 +44,10 @@ def sigma2(problem: Problem, value: Array) -> Array:
 
 def cv(problem: Problem, value: Array) -> Array:
     """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))², and +∞ if a left-out fit does not exist."""
+    if problem.design.links is not None:
+        raise ValueError(
+            "Under AR1 a left-out row is partly known from its neighbours, so CV misleads. Use `reml`."
+        )
     return _above_rounding(problem, problem.left_out_squares(value))
 
 
@@ -61,15 +67,17 @@ def gcv_taylor(problem: Problem, value: Array) -> Array:
 
 
 def aicc(problem: Problem, value: Array) -> Array:
-    """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2), and +∞ for df ≥ n − 2."""
+    """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2), and +∞ for df ≥ n − 2. With known errors, χ² + 2 df."""
     totals, n = problem.totals(value), problem.n
+    if problem.design.known_scale:
+        return totals.rss + 2 * totals.df
     slack = n - totals.df - 2
     complexity = _inf_unless(slack > 1e3 * EPS * n, lambda slack: 2 * (totals.df + 1) / slack, slack)
     return jnp.log(_above_rounding(problem, totals.rss) / n) + 1 + complexity
 
 
 def reml(problem: Problem, value: Array) -> Array:
-    """−2 × the restricted log-likelihood, with σ² profiled out. Only penalised smoothers have one."""
+    """−2 × the restricted log-likelihood, with an unknown σ² profiled out. It needs a penalty."""
     (penalized_rss, log_det), design = problem.likelihood(value), problem.design
     if penalized_rss is None or log_det is None:
         raise ValueError(
@@ -79,6 +87,8 @@ def reml(problem: Problem, value: Array) -> Array:
     squares = _above_rounding(problem, penalized_rss)
     free = design.n - nullity
     misfit = _inf_unless(free > 0, lambda free: free * (1 + jnp.log(2 * jnp.pi * squares / free)), free)
+    if design.known_scale:
+        misfit = penalized_rss + free * jnp.log(2 * jnp.pi)
     return misfit + log_det - design.log_weights + nullity * jnp.log(design.mean_weight)
 
 

@@ -3,19 +3,24 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, scores
 from jaxsmooth.checks import require_name, require_x64
 from jaxsmooth.criteria import CRITERIA, Criterion, Score
+from jaxsmooth.errors import AR1, Notes, Robust
 from jaxsmooth.inputs import arrays, sharded
 from jaxsmooth.inputs.data import Layout, arrange, check_rows
+from jaxsmooth.inputs.errors import read_length, read_sigma, read_times
 from jaxsmooth.pooling import choose_shared
 from jaxsmooth.result import Fit
+from jaxsmooth.robust import kept_shares
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Given, Grid, NearestDf, Newton, Scan, ScanSteps, Search, TargetDf
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
@@ -32,6 +37,8 @@ def fit(
     smoother: Smoother = DEFAULT,
     *,
     weights: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
+    errors: AR1 | Robust | None = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
@@ -44,6 +51,8 @@ def fit(
         y: Shape (n,), or (…, n) for a batch of curves that are each tuned separately.
         smoother: The method, with any choices that you fix.
         weights: Inverse variances, shape (…, n). A row with weight 0, or with NaN, is as if deleted.
+        sigma: The known s.d. of each error, in place of `weights`. σ² is then 1, and is not estimated.
+        errors: `AR1()` for correlated errors, or `Robust()` for outliers. The default is independence.
         criterion: `"reml"`, `"aicc"`, `"gcv"`, `"cv"`, or a function (problem, value) → score. The
             default is REML for a penalised smoother and AICc for the others.
         search: `Grid` or `Descent`. The default finds the global minimum.
@@ -57,7 +66,18 @@ def fit(
     smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
     if shared:
         require_one_curve("shared=True gives all the curves one value", smoother.with_value(None), plan, True)
-    problem, layout, mapped = _prepare(x, y, smoother, weights, plan)
+    known, notes = sigma is not None, Notes()
+    weights = read_sigma(sigma, weights, x)
+    if errors is not None:
+        _check_errors(errors, smoother, chosen, shared)
+        x, y, weights = map(sharded.gathered, (x, y, weights))
+    problem, layout, mapped = _prepare(x, y, smoother, weights, plan, known)
+    if isinstance(errors, Robust):
+        report(problem.status, problem)
+        weights, notes = _set_outliers_aside(x, y, smoother, weights, plan, chosen, problem)
+        problem, layout, mapped = _prepare(x, y, smoother, weights, plan, known)
+    elif isinstance(errors, AR1):
+        problem, notes = _correlate(problem, mapped, errors)
     if shared and problem.status.ndim:
         ((problem, choice),), method = (
             choose_shared([problem], _placed(plan, problem), chosen),
@@ -66,17 +86,24 @@ def fit(
     else:
         choice = core.choose(problem, _placed(mapped, problem), chosen)
     report(choice.status, problem)
-    return Fit(problem=problem, choice=choice, layout=layout, method=method)
+    return Fit(problem=problem, choice=choice, layout=layout, method=method, notes=notes)
 
 
 def prepare(
-    x: ArrayLike, y: ArrayLike, smoother: Smoother = DEFAULT, *, weights: ArrayLike | None = None
+    x: ArrayLike,
+    y: ArrayLike,
+    smoother: Smoother = DEFAULT,
+    *,
+    weights: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
 ) -> Problem:
     """Do once the work that no value of the tuned parameter changes. The arguments are those of `fit`.
 
     Pass the result, with a value, to `df`, `rss`, `cv`, `gcv`, `gcv_taylor`, `aicc` or `reml`.
     """
-    problem, _, _ = _prepare(x, y, arrays.read_smoother(smoother), weights, Scan())
+    problem, _, _ = _prepare(
+        x, y, arrays.read_smoother(smoother), read_sigma(sigma, weights, x), Scan(), sigma is not None
+    )
     report(problem.status, problem)
     return problem
 
@@ -117,7 +144,69 @@ def _placed(search: Search, problem: Problem) -> Search:
     return dataclasses.replace(search, split=sharded.split_of(search.values, -1 - len(problem.value_shape)))
 
 
+def _check_errors(errors: Any, smoother: Smoother, criterion: Criterion, shared: bool) -> None:
+    if not isinstance(errors, AR1 | Robust):
+        raise TypeError(f"`errors` must be jaxsmooth.AR1() or jaxsmooth.Robust(), not {errors!r}.")
+    if shared:
+        raise ValueError(
+            "`errors` models each curve on its own. Leave out `shared`, and give the common value."
+        )
+    if isinstance(errors, AR1) and not smoother.penalized:
+        raise ValueError(f"AR1 needs a penalised smoother, not {type(smoother).__name__}. Use PSpline().")
+    if isinstance(errors, AR1) and criterion is not CRITERIA["reml"]:
+        raise ValueError("Only REML can compare correlations, so AR1 needs it. Leave `criterion` out.")
+
+
+def _correlate(problem: Problem, search: Search, errors: AR1) -> tuple[Problem, Notes]:
+    length, shape = read_length(errors), problem.status.shape
+    if length is not None:
+        if arrays.batch_shape({"y": shape, "rho": length.shape}) != shape:
+            raise ValueError(
+                f"`rho` has shape {length.shape}. Give one number, or one for each curve: {shape}."
+            )
+        length = arrays.as_batch(length, 0, len(shape))
+    problem, (length, gain) = core.correlate(problem, search, *read_times(errors, problem), length)
+    return problem, Notes(AR1(jnp.exp(-1 / length), length=length, column=errors.column), reml_gain=gain)
+
+
+def _set_outliers_aside(
+    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search, criterion: Criterion, plain: Problem
+) -> tuple[Any, Notes]:
+    """The weights that remain."""
+    x = arrays.read_x(x, smoother)
+    n, y = len(x), arrays.read_rows(y, "y", len(x))
+    weights = np.ones(n) if weights is None else arrays.read_rows(weights, "weights", n)
+    xp, extra = arrays.namespace((x, y, weights)), plain.design.weights.shape[-1] - n
+    weights = xp.broadcast_to(weights, (*plain.status.shape, n))
+    # Padded like the plain problem, other data of a similar size reuse the compiled loop.
+    rows = [xp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, extra)]) for part in (x.T, y, weights)]
+    shares = _kept_shares(rows[0].T, *rows[1:], smoother, search, criterion, plain.design.known_scale)
+    shares = Layout(size=n).restore(shares)
+    return arrays.namespace((weights, shares)).multiply(weights, shares), Notes(Robust(), kept=shares)
+
+
+@partial(jax.jit, static_argnames=("criterion", "known"))
+def _kept_shares(
+    x: Any, y: Any, weights: Any, smoother: Smoother, search: Search, criterion: Criterion, known: bool
+) -> jax.Array:
+    def refit(weights: Any, x: Any, y: Any, smoother: Smoother, search: Search) -> tuple[Any, Any]:
+        problem, layout, search = _prepare(x, y, smoother, weights, search, known)
+        fit = Fit(problem=problem, choice=core.choose(problem, search, criterion), layout=layout, method="")
+        return fit.residuals, fit.leverage
+
+    return kept_shares(refit, weights, 1.0 if known else 0.0, x, y, smoother, search)
+
+
 def _prepare(
+    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search, known_scale: bool
+) -> tuple[Problem, Layout, Search]:
+    problem, layout, search = _build(x, y, smoother, weights, search)
+    if known_scale:
+        problem = dataclasses.replace(problem, design=dataclasses.replace(problem.design, known_scale=True))
+    return problem, layout, search
+
+
+def _build(
     x: Any, y: Any, smoother: Smoother, weights: Any, search: Search
 ) -> tuple[Problem, Layout, Search]:
     require_x64()

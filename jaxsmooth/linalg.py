@@ -33,10 +33,14 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 def svd(matrix: Array) -> tuple[Array, Array]:
     """Singular values and Vᵀ, with no derivative. The QR algorithm keeps a graded matrix's small values."""
-    return _one_at_a_time(lambda a: tuple(jax.lax.linalg.svd(a, algorithm=jax.lax.linalg.SvdAlgorithm.QR)[1:]), matrix)
+    return _one_at_a_time(
+        lambda a: tuple(jax.lax.linalg.svd(a, algorithm=jax.lax.linalg.SvdAlgorithm.QR)[1:]), matrix
+    )
 
 
-def _solve_by(routine: Callable[..., Array], transposed: Callable[..., Array], matrix: Array, right: Array) -> Array:
+def _solve_by(
+    routine: Callable[..., Array], transposed: Callable[..., Array], matrix: Array, right: Array
+) -> Array:
     return jax.lax.custom_linear_solve(
         lambda x: matrix @ x,
         right,

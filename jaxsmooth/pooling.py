@@ -81,6 +81,7 @@ class Pooled(Problem):
                 n=n,
                 mean_weight=mean_weight,
                 log_weights=log_weights,
+                known_scale=parts[-1].design.known_scale,
             ),
             status=flag(count == 0, Status.TOO_FEW_X),
             distinct_rows=distinct,

@@ -5,12 +5,14 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, criteria
 from jaxsmooth.checks import require_count, require_level, require_matrix_size, require_name, require_x64
+from jaxsmooth.errors import Notes
 from jaxsmooth.inference import bands
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.data import Layout, read_point_weights, read_points
@@ -44,6 +46,7 @@ class Fit:
     choice: Choice
     layout: Layout
     method: str = static()
+    notes: Notes = Notes()
 
     def _read(self, function: Callable[..., Any], *arrays: Array, options: tuple = ()) -> Any:
         require_x64()
@@ -83,6 +86,21 @@ class Fit:
     def n(self) -> Array:
         """The number of observations with positive weight."""
         return self._spread(self.problem.n)
+
+    @property
+    def errors(self) -> Any:
+        """The model of the errors, with AR1's `rho` and `length` filled in. None if they are independent."""
+        return self.notes.errors
+
+    @property
+    def weights(self) -> Array:
+        """Each row's weight in the fit: 0 if it is missing, and less than was given if `Robust` doubts it."""
+        return self._spread(self.layout.restore(self.problem.design.weights, unknown=0))
+
+    @property
+    def set_aside(self) -> Array:
+        """Whether `Robust` took over half of each row's weight."""
+        return jnp.zeros_like(self.weights, bool) if self.notes.kept is None else self.notes.kept < 0.5
 
     @_lazy
     def df(self) -> Array:
@@ -147,7 +165,12 @@ class Fit:
         """The fit of each term of an additive model."""
         from jaxsmooth.terms import Term  # a subclass
 
-        shared: dict[str, Any] = {"choice": self.choice, "layout": self.layout, "method": self.method}
+        shared: dict[str, Any] = {
+            "choice": self.choice,
+            "layout": self.layout,
+            "method": self.method,
+            "notes": self.notes,
+        }
         return tuple(Term(problem=view, index=j, **shared) for j, view in enumerate(self.problem.terms()))
 
     def _check_deriv(self, deriv: Any) -> None:
@@ -197,7 +220,7 @@ class Fit:
         return self._at(bands.standard_error, x_new, deriv, options=(deriv,))
 
     def noise(self, x_new: ArrayLike) -> Array:
-        """The noise s.d. at weight 1. It is constant unless the data show a change."""
+        """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
         self._require_sigma2()
         return self._at(bands.noise_sd, x_new, 0, options=())
 
@@ -209,6 +232,7 @@ class Fit:
         kind: str = "pointwise",
         noise: str = "auto",
         weights: ArrayLike | None = None,
+        sigma: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
         """Lower and upper limits that allow for smoothing bias and for the estimated noise and λ.
 
@@ -220,15 +244,24 @@ class Fit:
                 the range of the data, or `"prediction"` for a new observation.
             noise: `"auto"` lets the noise change with x, and `"constant"` does not.
             weights: Those of the new observations, for a prediction band. The default is 1.
+            sigma: Their s.d. instead, if the fit was given `sigma`.
         """
         require_level(level)
         require_name(kind, "kind", ("pointwise", "simultaneous", "prediction"))
         if kind == "prediction" and deriv != 0:
             raise ValueError('A derivative is never observed. Use kind="pointwise", or deriv=0.')
-        if kind != "prediction" and weights is not None:
-            raise ValueError('`weights` would be ignored. Leave them out, or use kind="prediction".')
+        known = self.problem.design.known_scale
+        name, given, other = ("sigma", sigma, weights) if known else ("weights", weights, sigma)
+        if other is not None or (kind != "prediction" and given is not None):
+            raise ValueError(
+                f'This fit takes only `{name}`, and with kind="prediction". Else it would be ignored.'
+            )
+        if kind == "prediction" and known and sigma is None:
+            raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
         points, _, shape = self._points(x_new, deriv)
-        weights = read_point_weights(1.0 if weights is None else weights, "weights", shape, len(points))
+        weights = read_point_weights(1.0 if given is None else given, name, shape, len(points)) ** (
+            -2 if known else 1
+        )
         options = (kind, self._band_options(deriv, noise))
         return self._at(bands.band, x_new, deriv, weights, level, options=options)
 
@@ -267,8 +300,7 @@ class Fit:
         def pick(leaf: Array) -> Array:
             return leaf[index if len(leaf) > 1 else 0]
 
-        problem, choice, layout = jax.tree.map(pick, (self.problem, self.choice, self.layout))
-        return Fit(problem=problem, choice=choice, layout=layout, method=self.method)
+        return jax.tree.map(pick, self)
 
     def plot(self, ax: "Axes | None" = None) -> Any:
         """Draw the data, the curve and its 95% pointwise band, and return the axes.
@@ -296,9 +328,19 @@ class Fit:
             f"{type(smoother).__name__} fit: {batch}n = {span(self.n, ',')}",
             f"  {smoother.tuned.replace('lam', 'λ'):<10}{span(self.choice.value)}, {self.method}",
             f"  {'df':<10}{span(self.df)}",
-            f"  {'σ̂':<11}{span(np.sqrt(self.sigma2))}",
+            f"  χ²/(n−df) {span(self.rss / (self.n - self.df))}"
+            if self.problem.design.known_scale
+            else f"  {'σ̂':<11}{span(np.sqrt(self.sigma2))}",
             f"  {'at bound':<10}{ended if bound_count else 'no'}",
         ]
+        _, gain, kept = self.notes
+        if gain is not None:
+            lines.append(
+                f"  {'ρ':<10}{span(self.errors.rho)} (length {span(self.errors.length)}), "
+                f"REML gain {span(gain)} over independence"
+            )
+        if kept is not None:
+            lines.append(f"  {'set aside':<10}{span(np.sum(self.set_aside, axis=-1), ',')} rows")
         codes = [Status(code) for code in np.unique(self.status) if code]
         return "\n".join(lines + [f"  {code.name}: {code.message}" for code in codes])
 

@@ -91,6 +91,7 @@ def sample(
     smoother: Smoother = _DEFAULT,
     *,
     weights: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     chains: int = 4,
     draws: int = 1000,
     prior: Prior = _PRIOR,
@@ -98,7 +99,7 @@ def sample(
     """Draw from the posterior of a smoother with one penalty, under noise of constant variance.
 
     The curve is integrated out while λ and σ² are drawn, and is then an exact draw given them. If
-    the smoother has a `lam`, it stays fixed. `x`, `y` and `weights` are as for `fit`, for one curve.
+    the smoother has a `lam`, it stays fixed. The data are as for `fit`, for one curve.
     """
     require_count(chains, "chains", 1)
     require_count(draws, "draws", 1)
@@ -111,7 +112,7 @@ def sample(
     for name in ("sigma2_shape", "sigma2_scale"):
         if (number := getattr(prior, name)) is not None:
             require(number > 0, number, name, "A proper prior needs it above 0.")
-    fitted = fit(x, y, smoother, weights=weights)
+    fitted = fit(x, y, smoother, weights=weights, sigma=sigma)
     if fitted.status.ndim:
         raise ValueError("`sample` takes one curve. Map it over a batch with jax.vmap, with a key for each.")
     chain_key, curve_key = jax.random.split(key)

@@ -47,6 +47,7 @@ class Design:
     log_weights: Any = 0.0  # Σ log wᵢ over those rows
     curves: int = static(default=1)  # in the batch: many curves need no parallelism within each
     known_scale: bool = static(default=False)  # whether the weights are exactly 1/variance, so σ² = 1
+    links: Any = None  # `Links`, if the errors are correlated
     sums: Any = None  # a root of BᵀWB, and BᵀWB, where the rows are mere stand-ins
     streamed: bool = static(default=False)  # if so, x holds only its least and greatest value, at weight 0
     curve_split: Split | None = static(default=None)  # how the batch's first axis is spread over devices
@@ -55,7 +56,15 @@ class Design:
     @property
     def plain_errors(self) -> bool:
         """Whether the errors are independent, with a variance left to estimate from the rows."""
-        return not self.known_scale and not self.streamed
+        return not self.known_scale and not self.streamed and self.links is None
+
+    def weigh(self, values: Array) -> Array:
+        """W values."""
+        return self.weights * values if self.links is None else self.links.weigh(values)
+
+    def squares(self, values: Array) -> Array:
+        """valuesᵀ W values."""
+        return jnp.sum(self.weights * values**2 if self.links is None else self.links.whiten(values) ** 2)
 
     def draw_noise(self, key: Array) -> Array:
         """Errors with σ² = 1."""
@@ -209,6 +218,13 @@ class Problem(ABC):
     def curve_df(self, value: Array) -> Array:
         """The part of df that belongs to `curve`."""
         return self.totals(value).df
+
+    def correlated(self, design: Design) -> "Problem":
+        """For a penalised smoother, the same basis and penalty on this design with `links`, before `with_y`.
+
+        Its `log_det` keeps the log|XᵀWX| of independent errors, or else `log_weights` makes up for it.
+        """
+        raise NotImplementedError
 
     def with_y(self, y: Array) -> Self:
         return dataclasses.replace(self, y=y, response=self.respond(y))

@@ -32,6 +32,8 @@ class Status(IntEnum):
     BAD_VALUE = 19
     BAD_WEIGHTS = 20
     INFINITE_DATA = 21
+    TIED_X = 22
+    BAD_RHO = 23
 
     @property
     def message(self) -> str:
@@ -72,6 +74,8 @@ _MESSAGES = {
     Status.BAD_RANK: "`rank` is not the rank of `penalty`. Correct it, or leave it out to have it estimated.",
     Status.BAD_PENALTY: "`penalty` must be finite, symmetric and positive semi-definite. Build it as EᵀE.",
     Status.BAD_VALUE: "A smoothing parameter is NaN or out of range. Give a valid one, or None to tune it.",
+    Status.TIED_X: "Under AR1, rows with the same x have the same error. Average them, or drop `errors`.",
+    Status.BAD_RHO: "AR1's `rho` must lie in [0, 1). Correct it, or leave it out to have it chosen.",
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
     Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",
 }

@@ -22,7 +22,9 @@ class Term(Fit):
     @property
     def _whole(self) -> Fit:
         whole = self.problem.whole  # type: ignore[attr-defined]
-        return Fit(problem=whole, choice=self.choice, layout=self.layout, method=self.method)
+        return Fit(
+            problem=whole, choice=self.choice, layout=self.layout, method=self.method, notes=self.notes
+        )
 
     @property
     def smoother(self) -> Any:

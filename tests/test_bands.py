@@ -75,7 +75,9 @@ def test_the_motorcycle_prediction_band_is_narrow_before_the_impact():
     assert upper[1] - lower[1] > 5 * (upper[0] - lower[0])
 
 
-@pytest.mark.parametrize("smoother", [js.SmoothingSpline(lam=1e-5), js.LocalPolynomial(bandwidth=0.08)], ids=repr)
+@pytest.mark.parametrize(
+    "smoother", [js.SmoothingSpline(lam=1e-5), js.LocalPolynomial(bandwidth=0.08)], ids=repr
+)
 def test_draws_have_the_bands_quantiles(smoother):
     fit, points = js.fit(X, Y, smoother, weights=W), np.array([-0.05, 0.3, 0.71])
     band = np.array(fit.band(points, noise="constant"))

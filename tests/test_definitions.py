@@ -21,7 +21,9 @@ def scipy_basis(degree):
 
 @pytest.mark.parametrize(("degree", "deriv"), [(0, 0), (1, 1), (3, 0), (3, 2), (5, 1)])
 def test_b_splines_are_scipys(degree, deriv):
-    assert_allclose(js.basis.bspline(X, KNOTS, BOUNDS, degree, deriv), scipy_basis(degree)(X, deriv), atol=1e-10)
+    assert_allclose(
+        js.basis.bspline(X, KNOTS, BOUNDS, degree, deriv), scipy_basis(degree)(X, deriv), atol=1e-10
+    )
 
 
 @pytest.mark.parametrize("basis", [js.basis.bspline, js.basis.truncated])
@@ -32,7 +34,9 @@ def test_bases_run_straight_beyond_their_bounds(basis):
 
 @given(st.lists(st.integers(-9, 9), min_size=12, max_size=12))
 def test_knots_are_quantiles_of_the_distinct_x(x):
-    assert_allclose(js.basis.quantile_knots(np.array(x), 5), np.quantile(np.unique(x), np.arange(1, 6) / 6), atol=1e-12)
+    assert_allclose(
+        js.basis.quantile_knots(np.array(x), 5), np.quantile(np.unique(x), np.arange(1, 6) / 6), atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -51,5 +55,7 @@ def test_the_difference_and_ridge_penalties():
 def test_the_dense_matrix_solves_the_normal_equations_and_tends_to_the_line():
     basis, penalty = np.asarray(js.basis.bspline(X, KNOTS, BOUNDS)), js.penalty.derivative(KNOTS, BOUNDS)
     matrices = jax.vmap(js.dense.penalized, (None, None, 0, None))(basis, penalty, np.array([1e-3, 1e14]), W)
-    assert_allclose(matrices[0], basis @ np.linalg.solve(basis.T * W @ basis + 1e-3 * penalty, basis.T * W), atol=1e-11)
+    assert_allclose(
+        matrices[0], basis @ np.linalg.solve(basis.T * W @ basis + 1e-3 * penalty, basis.T * W), atol=1e-11
+    )
     assert_allclose(matrices[1] @ Y, np.polyval(np.polyfit(X, Y, 1, w=W**0.5), X), atol=1e-11)

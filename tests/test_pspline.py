@@ -34,7 +34,9 @@ def exact_fit(x, y, knots, lam):
     with mpmath.workdps(150):
         x, top = [mpmath.mpf(value) for value in x], mpmath.mpf(max(x))
         starts = [min(x), *map(mpmath.mpf, knots)]
-        basis = mpmath.matrix([[1, v, (v - starts[0]) ** 2, *(max(v - k, 0) ** 3 for k in starts)] for v in x])
+        basis = mpmath.matrix(
+            [[1, v, (v - starts[0]) ** 2, *(max(v - k, 0) ** 3 for k in starts)] for v in x]
+        )
         penalty = mpmath.zeros(basis.cols)
         penalty[2, 2] = 4 * (top - starts[0])
         for i, one in enumerate(starts, 3):

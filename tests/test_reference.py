@@ -41,9 +41,7 @@ def measure(fit, quantity, case):
     return getattr(fit, quantity)
 
 
-@pytest.mark.parametrize(
-    "case", CASES, ids=lambda case: case["name"]
-)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_reference_case(case):
     if "error" in case:
         with pytest.raises(ValueError, match=case["error"]):

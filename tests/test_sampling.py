@@ -26,9 +26,13 @@ def test_the_posterior_of_lam_matches_numerical_integration():
         contrasts = np.linalg.svd(BASIS[:, :1])[0][:, 1:]
         spread = contrasts.T @ BASIS[:, 1:] / np.sqrt(lam * STIFFNESS[1:])
         covariance, y = np.eye(19) + spread @ spread.T, contrasts.T @ Y
-        return -np.linalg.slogdet(covariance)[1] / 2 - (19 / 2 + 1e-3) * np.log(y @ np.linalg.solve(covariance, y))
+        return -np.linalg.slogdet(covariance)[1] / 2 - (19 / 2 + 1e-3) * np.log(
+            y @ np.linalg.solve(covariance, y)
+        )
 
-    density = np.exp([log_marginal(lam) for lam in np.exp(t)]) * -np.gradient([df_at(lam) for lam in np.exp(t)])
+    density = np.exp([log_marginal(lam) for lam in np.exp(t)]) * -np.gradient(
+        [df_at(lam) for lam in np.exp(t)]
+    )
     cdf = cumulative_trapezoid(density, initial=0)
     draws = np.log(js.sample(KEY, BASIS, Y, PENALIZED, draws=5000).lam).ravel()
     assert stats.kstest(draws, lambda value: np.interp(value, t, cdf / cdf[-1])).statistic < 0.012
@@ -36,7 +40,7 @@ def test_the_posterior_of_lam_matches_numerical_integration():
 
 @pytest.mark.filterwarnings("ignore:The fit uses over")
 def test_simulation_based_calibration():
-    """The truth, drawn from the prior, must have a uniform rank among the posterior's draws (Talts et al.)."""
+    """The truth, drawn from the prior, must have a uniform rank among the posterior's draws."""
     rng, prior = np.random.default_rng(0), js.Prior(sigma2_shape=4.0, sigma2_scale=3.0)
     t = np.linspace(18, -25, 2000)
     dfs = [df_at(lam) for lam in np.exp(t)]
@@ -44,9 +48,16 @@ def test_simulation_based_calibration():
     for key in jax.random.split(KEY, 300):
         lam, sigma = np.exp(np.interp(rng.uniform(1.001, 13.999), dfs, t)), np.sqrt(3 / rng.gamma(4))
         curve = BASIS[:, 1:] @ (sigma * rng.normal(size=13) / np.sqrt(lam * STIFFNESS[1:]))
-        posterior = js.sample(key, BASIS, curve + sigma * rng.normal(size=20), PENALIZED, draws=100, prior=prior)
+        posterior = js.sample(
+            key, BASIS, curve + sigma * rng.normal(size=20), PENALIZED, draws=100, prior=prior
+        )
         draws = posterior.lam, posterior.sigma, np.asarray(posterior.predict(BASIS[:1]))
-        ranks.append([np.mean(np.asarray(part) < truth) for part, truth in zip(draws, (lam, sigma, curve[0]), strict=True)])
+        ranks.append(
+            [
+                np.mean(np.asarray(part) < truth)
+                for part, truth in zip(draws, (lam, sigma, curve[0]), strict=True)
+            ]
+        )
     assert all(stats.kstest(column, "uniform").pvalue > 0.005 for column in np.transpose(ranks))
 
 
@@ -61,7 +72,9 @@ def test_at_a_given_lam_the_curves_have_the_bayesian_mean_and_sd():
     slopes = (posterior.predict(points + 1e-6) - posterior.predict(points - 1e-6)) / 2e-6
     assert_allclose(slopes, curves, atol=1e-4)
     lower, upper = posterior.band(points, kind="simultaneous")
-    inside = (lower[None, None] <= posterior.predict(points)) & (posterior.predict(points) <= upper[None, None])
+    inside = (lower[None, None] <= posterior.predict(points)) & (
+        posterior.predict(points) <= upper[None, None]
+    )
     assert_allclose(inside.all(axis=-1).mean(), 0.95, atol=0.002)
 
 

@@ -15,8 +15,9 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.engines.pairs import hat_diagonal, linked_gram
 from jaxsmooth.engines.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
-from jaxsmooth.engines.spectral import Basis, BasisCurve
+from jaxsmooth.engines.spectral import Basis, BasisCurve, gram_root
 from jaxsmooth.seam import DF_MARGIN, EPS, Design, Problem, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, when
@@ -121,11 +122,11 @@ class JointProblem(Problem):
         return with_derivatives(response, JointProblem._sums, self, y, response.pilot)
 
     def _sums(self, y: Array, pilot: Array | None) -> Response:
-        x, weights = self.design.x, self.design.weights
+        x = self.design.x
         residuals = y if pilot is None else y - self.basis.evaluate(x, pilot, 0)
-        products = without(self.basis.project(x, weights * residuals), jnp.diag(self.gram) == 0)
+        products = without(self.basis.project(x, self.design.weigh(residuals)), jnp.diag(self.gram) == 0)
         pilot = jnp.zeros_like(products) if pilot is None else pilot
-        return Response(pilot, products, jnp.sum(weights * residuals**2))
+        return Response(pilot, products, self.design.squares(residuals))
 
     def _all(self, value: Array) -> Array:
         return self.given.at[np.array(self.tuned, int)].set(value)
@@ -230,7 +231,7 @@ class JointProblem(Problem):
 
     def leverage(self, value: Array) -> Array:
         ones = jnp.ones(len(self.gram))
-        return self.design.weights * self.basis.squares(self.design.x, self._data_whitener(value), ones, 0)
+        return hat_diagonal(self.basis, self.design, self._data_whitener(value), ones)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.basis.squares(x, self.whitener(self.lams(value)), jnp.ones(len(self.gram)), deriv)
@@ -257,7 +258,15 @@ class JointProblem(Problem):
         """The rows l with lᵀy = functionals @ θ."""
         whitener, design = self._data_whitener(value), self.design
         thetas = functionals @ whitener @ whitener.T
-        return jax.vmap(lambda theta: design.weights * self.basis.evaluate(design.x, theta, 0))(thetas)
+        return jax.vmap(lambda theta: design.weigh(self.basis.evaluate(design.x, theta, 0)))(thetas)
+
+    def correlated(self, design: Design) -> Self:
+        informed = jnp.diag(self.gram) > 0
+        gram = without(
+            linked_gram(self.basis, design, jnp.eye(len(informed))), ~jnp.outer(informed, informed)
+        )
+        root = None if self.root is None else gram_root(stop_gradient(gram))
+        return dataclasses.replace(self, design=design, gram=gram, root=root)
 
     def df_limits(self) -> tuple[Array, Array]:
         most = jnp.minimum(jnp.sum(jnp.diag(self.gram) > 0), self.design.level_count)

@@ -141,7 +141,7 @@ class Product(NamedTuple):
         return jnp.log(self.value) + self.overflows * math.log(1e100)
 
 
-def _filled(tree: Any, like: Array) -> Any:
+def filled(tree: Any, like: Array) -> Any:
     return jax.tree.map(lambda value: jnp.full_like(like, value), tree)
 
 
@@ -165,22 +165,25 @@ def _summarize(rows: Rows, q: Array) -> tuple[Summary, Product]:
         return (chunk, determinant.times(growth)), None
 
     start = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Noise(), Message(), 0.0), Product()
-    return jax.lax.scan(step, _filled(start, rows.gaps[0]), rows)[0]
+    return jax.lax.scan(step, filled(start, rows.gaps[0]), rows)[0]
+
+
+def step_back(state: tuple, item: tuple[Summary, Array]) -> tuple[tuple, Message]:
+    """Carry a message, penalised RSS and log-determinant across a chunk, given with its log-determinant."""
+    (entering, squares, log_det), (chunk, own_log_det) = state, item
+    (a, u, m, c, v), growth = entering.blur(chunk.noise)
+    f, g = chunk.f, chunk.g
+    chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
+    chunk, _, _ = chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)
+    return (chunk.message, squares + chunk.squares, log_det + (own_log_det + jnp.log(growth))), entering
 
 
 def _link(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
     """The message, penalised RSS and log-determinant of all the rows, and the message entering each chunk."""
-
-    def step(state: tuple, item: tuple[Summary, Product]) -> tuple[tuple, Message]:
-        (entering, squares, log_det), (chunk, determinant) = state, item
-        (a, u, m, c, v), growth = entering.blur(chunk.noise)
-        f, g = chunk.f, chunk.g
-        chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
-        chunk, _, _ = chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)
-        log_det += determinant.log() + jnp.log(growth)
-        return (chunk.message, squares + chunk.squares, log_det), entering
-
-    return jax.lax.scan(step, _filled((Message(), 0.0, 0.0), q), _summarize(rows, q), reverse=True)
+    chunks, determinants = _summarize(rows, q)
+    return jax.lax.scan(
+        step_back, filled((Message(), 0.0, 0.0), q), (chunks, determinants.log()), reverse=True
+    )
 
 
 def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
@@ -192,7 +195,7 @@ def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Arra
         message, growth = message.back(row.gaps, q)
         return (message, squares + rest, determinant.times(growth)), after
 
-    return jax.lax.scan(step, (entering, *_filled((0.0, Product()), entering.a)), rows, reverse=True)
+    return jax.lax.scan(step, (entering, *filled((0.0, Product()), entering.a)), rows, reverse=True)
 
 
 def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
@@ -200,13 +203,13 @@ def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     if rows.y.shape[1] > 1:
         (message, squares, log_det), _ = _link(rows, q)
     else:
-        (message, squares, determinant), _ = _sweep(Rows(*map(jnp.ravel, rows)), q, _filled(Message(), q))
+        (message, squares, determinant), _ = _sweep(Rows(*map(jnp.ravel, rows)), q, filled(Message(), q))
         log_det = determinant.log()
     return squares, log_det + jnp.log(message.a * message.c)
 
 
 def from_the_right(rows: Rows, q: Array) -> Message:
-    return _sweep(rows, q, _link(rows, q)[1] if rows.y.shape[1] > 1 else _filled(Message(), rows.y[0]))[1]
+    return _sweep(rows, q, _link(rows, q)[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0]))[1]
 
 
 def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:

@@ -171,6 +171,21 @@ class Pieces(Basis):
         table = self.values @ directions
         return jnp.einsum("pki,pkl,plj->ij", table, self._piece_grams(design), table)
 
+    def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
+        def terms(points: Array) -> tuple[Array, Array]:
+            piece, s, t = self.locate(points)
+            powers = np.arange(self.degree + 1)[None]
+            factors = [jnp.where(k < powers, t[:, None], s[:, None]) for k in range(self.degree)]
+            return piece, math.prod(factors, start=jnp.ones((len(points), self.degree + 1)))
+
+        # Along ascending x both pieces only rise, so their sum tells the pairs of pieces apart.
+        (piece, one), (before, other) = terms(x), terms(earlier)
+        pair, count = jnp.where(weights != 0, piece + before, -1), 2 * len(self.values)
+        sums = jax.ops.segment_sum((weights[:, None] * one)[:, :, None] * other[:, None], pair, count)
+        pieces = jnp.maximum(jax.ops.segment_max(piece, pair, count), 0)
+        table = self.values @ directions
+        return jnp.einsum("pki,pkl,plj->ij", table[pieces], sums, table[jnp.arange(count) - pieces])
+
     def project(self, x: Array, values: Array) -> Array:
         if len(x) <= DENSE_ROWS:
             return super().project(x, values)

@@ -17,6 +17,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.engines.pairs import dense_cross_gram, hat_diagonal, linked_gram
 from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import block_length, pytree, when
@@ -45,6 +46,10 @@ class Basis(ABC):
         """BᵀWB between the given directions."""
         rows = self.rows(design.x, 0) @ directions
         return rows.T @ (design.weights[:, None] * rows)
+
+    def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
+        """Σ weights b(x) b(earlier)ᵀ between the directions, where `earlier` is each row's previous x."""
+        return dense_cross_gram(self, x, earlier, weights, directions)
 
     def project(self, x: Array, values: Array) -> Array:
         """Bᵀ values."""
@@ -120,9 +125,11 @@ class SpectralProblem(Problem):
         return response._replace(products=products, squares=squares)
 
     def _sums(self, y: Array, pilot: Array | None) -> tuple[Array, Array]:
-        x, weights = self.design.x, self.design.weights
+        x = self.design.x
         residuals = y if pilot is None else y - self.basis.evaluate(x, self.directions @ pilot, 0)
-        return self.basis.project(x, weights * residuals) @ self.directions, jnp.sum(weights * residuals**2)
+        return self.basis.project(x, self.design.weigh(residuals)) @ self.directions, self.design.squares(
+            residuals
+        )
 
     def _response(self, y: Array, pilot: Array | None) -> Response:
         return self.response_from(pilot, *self._sums(y, pilot))
@@ -207,11 +214,13 @@ class SpectralProblem(Problem):
     def leverage(self, value: Array) -> Array:
         lam = self._finite(value)
         variances = jnp.where(self.strength > 0, self._variances(lam), 0)
-        leverage = self.design.weights * self.basis.squares(self.design.x, self.directions, variances, 0)
+        leverage = hat_diagonal(self.basis, self.design, self.directions, variances)
         return self._differentiable(leverage, SpectralProblem._defined_leverage, lam)
 
     def _defined_leverage(self, lam: Array) -> Array:
-        return self.design.weights * self._whitened_squares(lam, self.design.x, 0)
+        return hat_diagonal(
+            self.basis, self.design, self.directions @ self._whitener(lam), jnp.ones(len(self.free))
+        )
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         lam = self._finite(value)
@@ -244,8 +253,22 @@ class SpectralProblem(Problem):
         inverse = jnp.diag(jnp.where(self.strength > 0, self._variances(lam), 0))
         inverse = self._differentiable(inverse, lambda self, lam: (s := self._whitener(lam)) @ s.T, lam)
         thetas = self.basis.rows(x, deriv) @ self.directions @ inverse @ self.directions.T
-        return jax.vmap(lambda theta: self.design.weights * self.basis.evaluate(self.design.x, theta, 0))(
-            thetas
+        return jax.vmap(lambda theta: self.design.weigh(self.basis.evaluate(self.design.x, theta, 0)))(thetas)
+
+    def correlated(self, design: Design) -> Self:
+        # Along the present directions the new BᵀWB is well conditioned, so it is safe to form.
+        gram, informed = linked_gram(self.basis, design, self.directions), self.strength > 0
+        root = gram_root(stop_gradient(gram) * jnp.outer(informed, informed))
+        plain, penalty = self.matrices  # type: ignore[misc]
+        summed = dataclasses.replace(design, sums=(root, gram))
+        new = diagonalize(self.smoother, summed, self.status, self.basis, penalty, jnp.sum(self.free))
+        free = jnp.outer(self.free, self.free)
+        old, now = (jnp.linalg.slogdet(jnp.where(free, g, jnp.eye(len(g))))[1] for g in (plain, gram))
+        return dataclasses.replace(
+            self,
+            design=dataclasses.replace(design, log_weights=design.log_weights - (now - old)),
+            directions=self.directions @ new.directions,
+            **{name: getattr(new, name) for name in ("strength", "steady", "limits", "extremes", "matrices")},
         )
 
     def df_limits(self) -> tuple[Array, Array]:

@@ -109,17 +109,21 @@ class SplineCurve(Curve):
         return jnp.where(x == inside, bend, 0)
 
     def to_scipy(self) -> Any:
-        breaks = np.unique(self.x)
-
-        def derivative(x: Array, deriv: int) -> Any:
-            if deriv < 3:
-                return _evaluate(self, x, deriv)
-            return np.concatenate([[0], np.diff(_evaluate(self, breaks, 2)) / np.diff(breaks), [0]])
-
-        return to_ppoly(derivative, breaks, 3)
+        return spline_to_scipy(self, self.x)
 
 
-_evaluate = jax.jit(SplineCurve.__call__, static_argnums=2)
+def spline_to_scipy(curve: Curve, knots: Array) -> Any:
+    breaks = np.unique(knots)
+
+    def derivative(x: Array, deriv: int) -> Any:
+        if deriv < 3:
+            return _evaluate(curve, x, deriv)
+        return np.concatenate([[0], np.diff(_evaluate(curve, breaks, 2)) / np.diff(breaks), [0]])
+
+    return to_ppoly(derivative, breaks, 3)
+
+
+_evaluate = jax.jit(lambda curve, x, deriv: curve(x, deriv), static_argnums=2)
 
 
 @pytree
@@ -216,11 +220,21 @@ class StateSpaceProblem(Problem):
                 "The smoothing spline's second derivative has no standard error, because its model gives it "
                 "infinite variance. Use PSpline(degree=5, order=3), or deriv=0 or 1."
             )
-        frame, inside = self.frame, self.frame.inside(x)
+        return self._variance(value, x, deriv) / self.frame.weight / self.frame.width ** (2 * deriv)
+
+    def _variance(self, value: Array, x: Array, deriv: int) -> Array:
+        inside = self.frame.inside(x)
         left, right = self.curve(value).sides(inside)
         state = right.join(left.mirrored())
-        variance = 1 / state.c / frame.width**2 if deriv else state.height((x - inside) / frame.width)[1]
-        return variance / frame.weight
+        return 1 / state.c if deriv else state.height((x - inside) / self.frame.width)[1]
+
+    def _draw_noise(self, key: Array) -> Array:
+        return self.design.draw_noise(key)
+
+    def correlated(self, design: Design) -> Problem:
+        from jaxsmooth.engines.linked_spline import LinkedSplineProblem  # a subclass
+
+        return LinkedSplineProblem.like(self, design=design)
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         """A draw from the prior, less the fit to noisy data on it: the simulation smoother."""
@@ -236,7 +250,7 @@ class StateSpaceProblem(Problem):
         if deriv != 1:  # beyond the data it runs straight on
             beyond = (x - inside) / frame.width
             truth = truth + beyond * path(1)[1] if deriv == 0 else jnp.where(beyond == 0, truth, 0)
-        fit = self.with_y(size * heights + self.design.draw_noise(noise_key)).curve(value)
+        fit = self.with_y(size * heights + self._draw_noise(noise_key)).curve(value)
         return size * truth / frame.width**deriv - fit(x, deriv)
 
     def for_scan(self) -> Self:

@@ -63,7 +63,7 @@ class Scan(Search):
 
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
-        t, converged = _refine_dips(score, grid, ranked(scores))
+        t, _, converged = refine_dips(score, grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
@@ -73,8 +73,8 @@ class Scan(Search):
         )
 
 
-def _refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> tuple[Array, Array]:
-    """The global minimum, given the scores on a grid that runs from smooth to rough."""
+def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> tuple[Array, ...]:
+    """The global minimum, its score and whether it converged, from a grid that runs from smooth to rough."""
     first = jnp.argmax(ties_for_best(scores))
     before, after = jnp.append(scores[1], scores[:-1]), jnp.append(scores[1:], scores[-2])
     # Between its neighbours a parabola falls by at most half as much as this.
@@ -102,8 +102,7 @@ def _refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) ->
         )
 
     state = (hopes, grid[first], scores[first], jnp.array(True))
-    _, t, _, converged = jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2]), refine_next, state)
-    return t, converged
+    return jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2]), refine_next, state)[1:]
 
 
 class _Estimate(NamedTuple):

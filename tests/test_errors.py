@@ -1,0 +1,142 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import minimize
+from smoothers import CASES, sample
+
+import jaxsmooth as js
+
+X, Y, W = sample()
+GRID = np.linspace(-0.1, 1.1, 9)
+AR1 = js.AR1(length=0.03)
+
+
+def correlated_sample(n=120, length=0.02):
+    x, _, _ = sample(n)
+    errors = np.linalg.cholesky(np.exp(-np.abs(x[:, None] - x) / length)) @ np.random.default_rng(1).normal(
+        size=n
+    )
+    return x, np.sin(6 * x) + 0.3 * errors
+
+
+def gls(x, y, weights, knots, lam, length):
+    """Penalised generalised least squares: L, the covariance of the coefficients over σ², and REML."""
+    bounds, n = (x.min(), x.max()), len(x)
+    basis, penalty = (
+        np.asarray(js.basis.bspline(x, knots, bounds)),
+        np.asarray(js.penalty.derivative(knots, bounds)),
+    )
+    precision = np.linalg.inv(np.exp(-np.abs(x[:, None] - x) / length)) * np.sqrt(np.outer(weights, weights))
+    inverse = np.linalg.inv(basis.T @ precision @ basis + lam * penalty)
+    matrix = basis @ inverse @ basis.T @ precision
+    values, vectors = np.linalg.eigh(lam * penalty)
+    lines = basis @ vectors[:, :2]
+    reml = (n - 2) * (1 + np.log(2 * np.pi * y @ precision @ (y - matrix @ y) / (n - 2))) - np.log(
+        values[2:]
+    ).sum()
+    reml -= sum(
+        np.linalg.slogdet(m)[1] for m in (inverse, precision, lines.T * weights @ lines / weights.mean())
+    )
+    return matrix, inverse, reml
+
+
+@pytest.mark.parametrize("smoother", [js.PSpline(lam=1e-3), js.SmoothingSpline(lam=1e-3)], ids=repr)
+def test_ar1_is_generalised_least_squares(smoother):
+    kept = np.arange(len(X)) % 9 != 4
+    x, y, weights = X[kept], Y[kept], W[kept]
+    fit = js.fit(X, np.where(kept, Y, np.nan), smoother, weights=W, errors=AR1)
+    knots = getattr(fit.smoother, "knots", np.sort(x)[1:-1])
+    matrix, inverse, reml = gls(x, y, weights, knots, 1e-3, AR1.length)
+    assert_allclose(np.asarray(fit.fitted)[kept], matrix @ y, atol=1e-9)
+    assert_allclose(np.asarray(fit.leverage)[kept], np.diag(matrix), atol=1e-9)
+    assert_allclose(np.asarray(fit.matrix())[kept][:, kept], matrix, atol=1e-9)
+    assert_allclose([fit.df, fit.reml], [np.trace(matrix), reml], rtol=1e-8)
+    rows = np.asarray(js.basis.bspline(x, knots, (x.min(), x.max())))
+    assert_allclose(fit.se(x), np.sqrt(fit.sigma2 * np.sum(rows @ inverse * rows, axis=1)), rtol=1e-8)
+    coef = np.linalg.lstsq(
+        np.vstack([rows, 1e-7 * np.linalg.cholesky(np.linalg.inv(inverse)).T]),
+        np.pad(matrix @ y, (0, len(inverse))),
+    )[0]
+    slopes = js.basis.bspline(GRID, knots, (x.min(), x.max()), deriv=1) @ coef
+    assert_allclose(fit.predict(GRID, deriv=1), slopes, atol=1e-3)
+
+
+def test_an_additive_model_is_correlated_along_its_named_column():
+    case = CASES["Additive"]
+    x = np.asarray(case.inputs(X))
+    smoother = case.smoother.with_value(case.value)
+    plain, fit = js.fit(x, Y, smoother), js.fit(x, Y, smoother, errors=js.AR1(length=0.03, column=1))
+    # L⁻¹ − I is W⁻¹ times the penalty, on the basis's span.
+    values, vectors = np.linalg.eigh(plain.matrix())
+    span, penalty = vectors[:, values > 1e-9], np.diag(1 / values[values > 1e-9] - 1)
+    precision = np.linalg.inv(np.exp(-np.abs(x[:, 1, None] - x[:, 1]) / 0.03))
+    matrix = span @ np.linalg.solve(span.T @ precision @ span + penalty, span.T @ precision)
+    assert_allclose(fit.fitted, matrix @ Y, atol=1e-7)
+    assert_allclose(fit.leverage, np.diag(matrix), atol=1e-7)
+
+
+def test_rho_and_lam_minimise_reml_together_and_move_with_the_data():
+    x, y = correlated_sample()
+    fit = js.fit(x, y, js.PSpline(), errors=js.AR1())
+    found = np.log([fit.smoother.lam, fit.errors.length])
+    best = minimize(lambda t: gls(x, y, np.ones(len(x)), fit.smoother.knots, *np.exp(t))[2], found + 0.3)
+    assert_allclose(found, best.x, atol=1e-3)
+    assert_allclose(fit.notes.reml_gain, js.fit(x, y, js.PSpline()).reml - fit.reml, rtol=1e-8)
+    assert "REML gain" in repr(fit)
+
+    def outcome(y):
+        return js.fit(x, y, js.PSpline(), errors=js.AR1()).fitted[5]
+
+    move = np.random.default_rng(0).normal(size=len(y))
+    slope = jax.jit(lambda y: jax.jvp(outcome, (y,), (move,))[1])(y)
+    assert_allclose(slope, (outcome(y + 1e-4 * move) - outcome(y - 1e-4 * move)) / 2e-4, rtol=1e-4)
+
+
+def test_known_errors_fix_the_scale():
+    sd = 0.1 / np.sqrt(W)
+    fit = js.fit(X, Y, sigma=sd)
+    weighted = js.fit(X, Y, fit.smoother, weights=sd**-2)
+    assert_allclose(fit.fitted, weighted.fitted, atol=1e-12)
+    assert_allclose(fit.se(GRID), weighted.se(GRID) / np.sqrt(weighted.sigma2))
+    assert_allclose(fit.aicc, weighted.rss + 2 * weighted.df)
+    assert "χ²" in repr(fit)
+    # Where the score χ² + penalty + log-determinant is least, the penalty equals df − 2.
+    assert_allclose(Y @ (fit.residuals / sd**2) - fit.rss, fit.df - 2, rtol=1e-5)
+    lower, upper = fit.band(GRID[1:-1], kind="prediction", sigma=50.0)
+    assert_allclose(upper - lower, 2 * 1.959964 * 50, rtol=1e-3)
+
+
+def test_outliers_drive_neither_the_curve_nor_its_smoothness():
+    x, y, _ = sample(200)
+    spoiled = y.copy()
+    spoiled[:10] += 5
+    spoiled[np.argmax(x)], spoiled[20] = -999, np.nan
+    fit, clean = js.fit(x, spoiled, errors=js.Robust()), js.fit(x, np.where(spoiled == y, y, np.nan))
+    assert np.flatnonzero(fit.set_aside).tolist() == sorted({*range(10), np.argmax(x)})
+    assert_allclose(fit.fitted, clean.fitted, atol=0.02)
+    assert_allclose(fit.df, clean.df, rtol=0.03)
+    assert_allclose(js.fit(x, spoiled, weights=fit.weights).fitted, fit.fitted, atol=1e-12)
+
+
+def test_robust_batches_under_jit_match_single_curves():
+    curves, smoother = np.stack([np.where(np.arange(len(Y)) == 3, 9, Y), Y]), js.Polynomial(degree=5)
+    batch = jax.jit(js.fit)(X, curves, smoother, errors=js.Robust())
+    assert np.sum(batch.set_aside, axis=1).tolist() == [1, 0]
+    assert_allclose(batch[0].fitted, js.fit(X, curves[0], smoother, errors=js.Robust()).fitted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("Give only one", {"sigma": W, "weights": W}),
+        (r"sigma\[0\] is 0", {"sigma": 0 * W}),
+        ("rho is 1", {"errors": js.AR1(1)}),
+        ("same x", {"errors": AR1, "x": np.round(X, 1), "smoother": js.PSpline(lam=1e-3)}),
+        ("penalised", {"errors": AR1, "smoother": js.LocalPolynomial()}),
+        ("Only REML", {"errors": AR1, "criterion": "gcv"}),
+    ],
+)
+def test_bad_error_models_are_named(message, options):
+    with pytest.raises(ValueError, match=message):
+        js.fit(**{"x": X, "y": Y} | options)
