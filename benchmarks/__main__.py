@@ -1,14 +1,15 @@
-"""Run each job beside its peers. Peers that are not installed are skipped."""
+"""Run each job beside its peers. Peers that are not installed are skipped. `coverage` runs only if named."""
 
 import argparse
 import subprocess
+from functools import partial
 
 import jax
 
-from benchmarks import local, several, splines
+from benchmarks import coverage, errors, local, mcmc, several, splines
 from benchmarks.harness import Job, installed, measure
 
-JOBS = splines.JOBS | several.JOBS | local.JOBS
+JOBS = splines.JOBS | several.JOBS | local.JOBS | errors.JOBS
 
 
 def report(job: Job, peers: bool) -> None:
@@ -35,16 +36,24 @@ def report(job: Job, peers: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"names, or their beginnings: {', '.join(JOBS)}")
-    parser.add_argument("--no-peers", action="store_true", help="time jaxsmooth alone")
+    simulations = [f"coverage-{name}" for name in ("bands", *errors.SIMULATIONS)]
+    names = [*JOBS, "mcmc", *simulations]
+    parser.add_argument("jobs", nargs="*", help=f"names, or their beginnings: {', '.join(names)}")
+    parser.add_argument("--no-peers", action="store_true", help="run jaxsmooth alone")
     arguments = parser.parse_args()
     for start in arguments.jobs:
-        if not any(name.startswith(start) for name in JOBS):
-            parser.error(f"no job begins with {start!r}; the jobs are {', '.join(JOBS)}")
+        if not any(name.startswith(start) for name in names):
+            parser.error(f"no job begins with {start!r}; the jobs are {', '.join(names)}")
+    peers = not arguments.no_peers
+    runs = {name: partial(report, job, peers) for name, job in JOBS.items()} | {
+        "mcmc": partial(mcmc.run, peers)
+    }
+    timings = tuple(runs)
+    runs |= dict(zip(simulations, [partial(coverage.run, peers), *errors.SIMULATIONS.values()], strict=True))
     print(f"jax {jax.__version__}")
-    for name, job in JOBS.items():
-        if name.startswith(tuple(arguments.jobs or [""])):
-            report(job, not arguments.no_peers)
+    for name, run in runs.items():
+        if name.startswith(tuple(arguments.jobs or timings)):
+            run()
 
 
 if __name__ == "__main__":

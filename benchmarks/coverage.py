@@ -94,12 +94,10 @@ def report(name: str, row: Row, bands: np.ndarray, truth: np.ndarray, new: np.nd
     )
 
 
-def run(peers: bool, starts: tuple[str, ...] = ("",)) -> None:
+def run(peers: bool) -> None:
     print(f"{SETS} data sets a row, level 0.95. A width is the median over sets of its mean over x.")
     with_mgcv = peers and installed(R("", "mgcv"))
     for title, row in ROWS.items():
-        if not title.startswith(starts):
-            continue
         print(f"\n{title:<19}{'pointwise (by thirds)':<22}   width  simultaneous   width  prediction")
         rng = np.random.default_rng(0)
         x = rng.uniform(size=(SETS, row.n))

@@ -140,3 +140,16 @@ def test_robust_batches_under_jit_match_single_curves():
 def test_bad_error_models_are_named(message, options):
     with pytest.raises(ValueError, match=message):
         js.fit(**{"x": X, "y": Y} | options)
+
+
+def test_both_models_match_mgcv():
+    """mgcv 1.8-41 on s(x, bs="bs", m=c(3, 2), k=14): bam(rho=0.5), and gam(scale=1, method="REML")."""
+    x, steps, points = np.linspace(0, 1, 60), np.arange(60), [0.1, 0.5, 0.95]
+    y = np.sin(6 * x) + 0.3 * np.sin(0.7 * steps**2) + 0.2 * np.cos(0.9 * steps)
+    smoother = js.PSpline(knots=np.linspace(0, 1, 12)[1:-1])
+    fits = js.fit(x, y, smoother, errors=js.AR1(0.5**59)), js.fit(x, y, smoother, sigma=0.1 + 0.2 * x)
+    theirs = [
+        [5.8300203, 0.5777794, 0.2260972, -0.7319695, 0.148829, 0.142198, 0.1657991],
+        [8.4529386, 0.5111299, 0.2394889, -0.6579846, 0.0487033, 0.066969, 0.1046679],
+    ]
+    assert_allclose([[fit.df, *fit.predict(points), *fit.se(points)] for fit in fits], theirs, atol=2e-6)
