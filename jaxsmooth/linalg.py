@@ -23,12 +23,12 @@ def _one_at_a_time(function: Callable[..., Any], *arrays: Array) -> Any:
 
 def qr_upper(matrix: Array) -> Array:
     """The R of a QR factorisation, with no derivative."""
-    return _one_at_a_time(partial(jnp.linalg.qr, mode="r"), matrix)
+    return _one_at_a_time(lambda a: jnp.linalg.qr(a, mode="r"), matrix)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors, with no derivative."""
-    return _one_at_a_time(jnp.linalg.eigh, matrix)
+    return _one_at_a_time(lambda a: tuple(jnp.linalg.eigh(a)), matrix)
 
 
 def svd(matrix: Array) -> tuple[Array, Array]:

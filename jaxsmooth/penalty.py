@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth import basis
+from jaxsmooth import basis, linalg
 from jaxsmooth.checks import definition, require_count
 from jaxsmooth.seam import EPS
 from jaxsmooth.status import Status, flag
@@ -107,7 +107,7 @@ def split(penalty: Array, rank: int | None) -> Split:
     diagonal = jnp.abs(jnp.diag(fixed))
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     scaled = fixed * jnp.outer(scale, scale)
-    values, vectors = jnp.linalg.eigh(scaled)
+    values, vectors = linalg.eigh(scaled)
     rounding = 4 * size * EPS * values[-1]
     nullity = jnp.sum(values <= rounding) if rank is None else jnp.asarray(size - rank)
     free = jnp.arange(size) < nullity

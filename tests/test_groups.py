@@ -56,7 +56,10 @@ def test_shared_groups_minimise_the_score_of_the_whole_table(criterion, monkeypa
             "sigma2": residuals @ residuals / slack,
         }
 
-    best = minimize_scalar(lambda t: dense(t)[criterion], bounds=(-12, 0), options={"xatol": 1e-8}).x
+    start = min(range(-22, 3), key=lambda t: dense(t)[criterion])
+    best = minimize_scalar(
+        lambda t: dense(t)[criterion], bounds=(start - 1, start + 1), options={"xatol": 1e-8}
+    ).x
     assert_allclose(np.log(fits.value), best, atol=1e-5)
     assert_allclose(fits.sigma2, dense(best)["sigma2"], rtol=1e-5)
 

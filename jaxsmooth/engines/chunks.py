@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth import linalg
 from jaxsmooth.engines.spectral import Basis
 from jaxsmooth.seam import Design
 
@@ -58,7 +59,7 @@ class Chunked(Basis):
 
     def root(self, design: Design) -> Array:
         def add(upper: Array, x: Array, weights: Array) -> Array:
-            return jnp.linalg.qr(jnp.vstack([jnp.sqrt(weights)[:, None] * self.rows(x, 0), upper]), mode="r")
+            return linalg.qr_upper(jnp.vstack([jnp.sqrt(weights)[:, None] * self.rows(x, 0), upper]))
 
         return fold_chunks(add, jnp.zeros((self.size, self.size)), design.x, design.weights, self.size)
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.pairs import hat_diagonal, linked_gram
 from jaxsmooth.engines.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
@@ -82,11 +83,9 @@ class JointProblem(Problem):
 
     def _free_whitener(self) -> Array:
         if self.root is None:
-            return inverse_factor(jnp.linalg.cholesky(self._free_gram()).T)
+            return inverse_factor(linalg.cholesky(self._free_gram()).T)
         free = self.penalties.free
-        return inverse_factor(
-            jnp.linalg.qr(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)]), mode="r")
-        )
+        return inverse_factor(linalg.qr_upper(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)])))
 
     def _is_regular(self, whitener: Array, matrix: Array) -> Array:
         least = COLLINEAR if self.root is None else COLLINEAR**2 * 100
@@ -138,9 +137,9 @@ class JointProblem(Problem):
 
     def _factor(self, lam: Array) -> Array:
         if self.root is None:
-            lower = jax.lax.linalg.cholesky(self.gram + self.penalties.matrix(lam), symmetrize_input=False)
+            lower = linalg.cholesky(self.gram + self.penalties.matrix(lam))
             return inverse_factor(lower.T)
-        return inverse_factor(jnp.linalg.qr(jnp.vstack([self.penalties.root(lam), self.root]), mode="r"))
+        return inverse_factor(linalg.qr_upper(jnp.vstack([self.penalties.root(lam), self.root])))
 
     def whitener(self, lam: Array) -> Array:
         """Triangular S with SSᵀ = (BᵀWB + P(λ))⁻¹."""
@@ -302,7 +301,7 @@ class JointProblem(Problem):
 
 def rooted_sums(basis: Basis, design: Design) -> dict[str, Any]:
     """The `gram` and `root` of a basis whose columns may be nearly collinear."""
-    root = jnp.linalg.qr(stop_gradient(basis).root(stop_gradient(design)), mode="r")
+    root = linalg.qr_upper(stop_gradient(basis).root(stop_gradient(design)))
     gram = with_derivatives(root.T @ root, lambda b, d: b.gram(d, jnp.eye(len(root))), basis, design)
     return {"gram": gram, "root": root}
 

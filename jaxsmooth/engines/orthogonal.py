@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
+from jaxsmooth import linalg
 from jaxsmooth.engines.spacing import offset_of
 from jaxsmooth.seam import Curve, Design, Problem, Totals
 from jaxsmooth.status import Status, flag
@@ -59,8 +59,8 @@ def orthonormal(design: Design, size: int) -> Basis:
     columns, unused = basis.taylor(_live_x(design), 0)[:, 0], jnp.diag(jnp.where(scales == 0, 1.0, 0))
     # The second factorisation removes the rounding of the first, which squared the condition number.
     for _ in range(2):
-        lower = jnp.linalg.cholesky((columns * design.weights[None]) @ columns.T + unused)
-        inverse = solve_triangular(lower, jnp.eye(size), lower=True)
+        lower = linalg.cholesky((columns * design.weights[None]) @ columns.T + unused)
+        inverse = linalg.solve_triangular(lower, jnp.eye(size), lower=True)
         columns, basis = inverse @ columns, basis._replace(transform=inverse @ basis.transform)
     return basis
 

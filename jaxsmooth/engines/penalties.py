@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.linalg import block_diag, solve_triangular
+from jax.scipy.linalg import block_diag
 
+from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.trees import pytree
 
@@ -21,7 +22,7 @@ class Traces(NamedTuple):
 
 
 def inverse_factor(upper: Array) -> Array:
-    return solve_triangular(upper, jnp.eye(len(upper)))
+    return linalg.solve_triangular(upper, jnp.eye(len(upper)))
 
 
 def log_det_of(whitener: Array) -> Array:
@@ -32,7 +33,7 @@ def log_det_of(whitener: Array) -> Array:
 def follow_whitener(whitener: Array, matrix: Array) -> Array:
     """A fixed S with SSᵀ = matrix⁻¹, moving with the matrix, whose own factor may be inaccurate."""
     change = whitener.T @ (matrix - stop_gradient(matrix)) @ whitener
-    return whitener @ inverse_factor(jnp.linalg.cholesky(jnp.eye(len(matrix)) + change).T)
+    return whitener @ inverse_factor(linalg.cholesky(jnp.eye(len(matrix)) + change).T)
 
 
 @pytree
@@ -178,6 +179,4 @@ class Roots(Penalties):
         return jnp.einsum("jrk,jrc->kc", self.roots, lam[:, None, None] * (self.roots @ columns[None]))
 
     def _whitener(self, lam: Array) -> Array:
-        return inverse_factor(
-            jnp.linalg.qr(jnp.vstack([self.root(lam), jnp.diag(self.free * 1.0)]), mode="r")
-        )
+        return inverse_factor(linalg.qr_upper(jnp.vstack([self.root(lam), jnp.diag(self.free * 1.0)])))

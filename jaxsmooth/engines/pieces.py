@@ -20,8 +20,8 @@ from jax import Array
 
 from jaxsmooth.basis import ratio
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.spectral import Basis, gram_root
-from jaxsmooth.seam import Design
+from jaxsmooth.engines.spectral import Basis
+from jaxsmooth.seam import EPS, Design
 from jaxsmooth.trees import pytree, static
 
 # Up to this many points, dense rows are faster: a batch of curves becomes one matrix product.
@@ -165,7 +165,7 @@ class Pieces(Basis):
         return self._polynomial(x, self._table(deriv))
 
     def root(self, design: Design) -> Array:
-        return (jax.vmap(gram_root)(self._piece_grams(design)) @ self.values).reshape(-1, self.size)
+        return (jax.vmap(_small_root)(self._piece_grams(design)) @ self.values).reshape(-1, self.size)
 
     def gram(self, design: Design, directions: Array) -> Array:
         table = self.values @ directions
@@ -215,6 +215,20 @@ class Pieces(Basis):
         matrix = jnp.einsum("pki,pkj->ij", table, weighted)
         # Among coinciding knots a B-spline vanishes. Any penalty then holds its idle unknown at 0.
         return matrix + jnp.diag(jnp.diag(matrix) == 0)
+
+
+def _small_root(gram: Array) -> Array:
+    """F with FᵀF = gram. A pivoted Cholesky factor needs no LAPACK, and is exactly 0 past the rank."""
+    scale = jnp.sqrt(jnp.diag(gram))
+    inverse = jnp.where(scale > 0, 1 / scale, 0)
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        pivot = jnp.arange(len(rest)) == jnp.argmax(jnp.diag(rest))
+        row, size = jnp.sum(rest, axis=0, where=pivot[:, None]), jnp.max(jnp.diag(rest))
+        row = jnp.where(size > 16 * EPS * len(rest), row * jax.lax.rsqrt(size), 0)
+        return jnp.where(pivot[:, None] | pivot[None], 0, rest - jnp.outer(row, row)), row
+
+    return jax.lax.scan(eliminate, gram * jnp.outer(inverse, inverse), length=len(gram))[1] * scale[None]
 
 
 def _take(table: Array, piece: Array) -> Array:

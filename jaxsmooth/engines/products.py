@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmooth import linalg
 from jaxsmooth.basis import row_products, wrap
 from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
 from jaxsmooth.engines.export import to_ppoly
@@ -51,7 +52,7 @@ class Spline(Basis):
         if len(fixed):
             gaps = jnp.stack([(c := pieces.to_bspline(k))[cycle] - c[0] for k in range(pieces.degree)])
             gaps /= jnp.max(jnp.abs(jax.lax.stop_gradient(gaps[:, fixed])), axis=1, keepdims=True)
-            directions = directions.at[fixed].set(-jnp.linalg.solve(gaps[:, fixed], gaps[:, kept]))
+            directions = directions.at[fixed].set(-linalg.solve(gaps[:, fixed], gaps[:, kept]))
         return cls(pieces=pieces, directions=directions, periodic=True)
 
     @property

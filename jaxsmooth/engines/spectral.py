@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.linalg import solve_triangular
 
+from jaxsmooth import linalg
 from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.pairs import dense_cross_gram, hat_diagonal, linked_gram
@@ -70,7 +70,7 @@ def gram_root(gram: Array) -> Array:
     """F with FᵀF = gram. Eigenvalues at the rounding level give rows of exact zeros."""
     scale = jnp.sqrt(jnp.diag(gram))
     inverse = jnp.where(scale > 0, 1 / scale, 0)
-    values, vectors = jnp.linalg.eigh(gram * inverse[:, None] * inverse[None])
+    values, vectors = linalg.eigh(gram * inverse[:, None] * inverse[None])
     return jnp.sqrt(jnp.where(values > 16 * EPS * values[-1], values, 0))[:, None] * vectors.T * scale[None]
 
 
@@ -157,7 +157,7 @@ class SpectralProblem(Problem):
     def _whitener(self, lam: Array) -> Array:
         """S with SSᵀ = (BᵀWB + λP)⁻¹."""
         gram, penalty = self.matrices  # type: ignore[misc]
-        return solve_triangular(jnp.linalg.cholesky(gram + lam * penalty).T, jnp.eye(len(gram)))
+        return linalg.solve_triangular(linalg.cholesky(gram + lam * penalty).T, jnp.eye(len(gram)))
 
     def totals(self, value: Array) -> Totals:
         lam, floor = self._finite(value), self.response.floor
@@ -190,9 +190,9 @@ class SpectralProblem(Problem):
         # A change in the penalty can turn its null space.
         free, held = jnp.diag(self.free * 1.0), jnp.diag(~self.free * 1.0)
         block = held @ penalty @ held + free
-        null = free - jnp.linalg.solve(block, held @ penalty @ free)
+        null = free - linalg.solve(block, held @ penalty @ free)
         log_det = -2 * jnp.sum(jnp.log(jnp.diag(whitener))) - jnp.trace(held) * jnp.log(lam)
-        log_det -= jnp.linalg.slogdet(block)[1] + jnp.linalg.slogdet(null.T @ gram @ null + held)[1]
+        log_det -= linalg.log_det(block) + linalg.log_det(null.T @ gram @ null + held)
         return Totals(
             rss, jnp.sum(whitener * (gram @ whitener)), rss + lam * (coef @ penalty @ coef), log_det
         )
@@ -263,7 +263,7 @@ class SpectralProblem(Problem):
         summed = dataclasses.replace(design, sums=(root, gram))
         new = diagonalize(self.smoother, summed, self.status, self.basis, penalty, jnp.sum(self.free))
         free = jnp.outer(self.free, self.free)
-        old, now = (jnp.linalg.slogdet(jnp.where(free, g, jnp.eye(len(g))))[1] for g in (plain, gram))
+        old, now = (linalg.log_det(jnp.where(free, g, jnp.eye(len(g)))) for g in (plain, gram))
         return dataclasses.replace(
             self,
             design=dataclasses.replace(design, log_weights=design.log_weights - (now - old)),
@@ -305,21 +305,23 @@ def diagonalize(
     held = ~free[:, None] & ~free[None]
 
     # First make the penalty the identity, then the penalised columns orthogonal to the free ones.
-    unit = solve_triangular(jnp.linalg.cholesky(jnp.where(held, fixed_penalty, identity)).T, identity)
+    unit = linalg.solve_triangular(linalg.cholesky(jnp.where(held, fixed_penalty, identity)).T, identity)
     root = fixed_basis.root(fixed_design) if design.sums is None else fixed_design.sums[0]
     columns = root @ unit
     norms = jnp.linalg.norm(columns, axis=0)
     # With the largest columns first, the QR algorithm finds even the smallest singular values accurately.
     ranking = jnp.argsort(jnp.where(free, -jnp.inf, -norms))
-    upper = jnp.linalg.qr(columns[:, ranking], mode="r")
+    upper = linalg.qr_upper(columns[:, ranking])
     determined = jnp.all(~free | (jnp.abs(jnp.diag(upper)) > 1e-11 * norms))
 
     # The nullity may be traced, so the free block stays in, decoupled and too large to mix.
     block = jnp.where(held, upper, 0)
     block += jnp.diag(free * (2 * jnp.linalg.norm(block) + 1e-150))
-    _, singular, rotation = jax.lax.linalg.svd(block, algorithm=jax.lax.linalg.SvdAlgorithm.QR)
+    singular, rotation = linalg.svd(block)
     rotation = jnp.where(held, rotation.T, identity)
-    directions = unit[:, ranking] @ solve_triangular(jnp.where(free[:, None], upper, identity), rotation)
+    directions = unit[:, ranking] @ linalg.solve_triangular(
+        jnp.where(free[:, None], upper, identity), rotation
+    )
 
     survives = jnp.where(free, 1, singular) / jnp.linalg.norm(jnp.abs(root) @ jnp.abs(directions), axis=0)
     strength = jnp.where(free, 1, jnp.where(survives > 1e-12, singular**2, 0))

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.linalg import cho_solve
 
+from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.joint import JointProblem, Response, rooted_sums
 from jaxsmooth.engines.spectral import SpectralProblem
@@ -121,7 +121,7 @@ def combine(blank: Blank, parts: Moments) -> Moments:
     """The total of moments that are stacked along a leading axis."""
     gram, root = jnp.sum(parts.gram, axis=0), parts.root
     if root is not None:
-        root = jnp.linalg.qr(stop_gradient(root).reshape(-1, len(gram)), mode="r")
+        root = linalg.qr_upper(stop_gradient(root).reshape(-1, len(gram)))
 
     def about(parts: Moments, pilot: Array) -> Response:
         _, products, squares = jax.vmap(Moments.about, (0, None))(parts, pilot)
@@ -156,8 +156,8 @@ def _settle(blank: Blank, gram: Array, start: Response, about: Callable[[Array],
         stage, passes, response = state
         scale = jnp.where(stages[stage] & (sizes > 0), jax.lax.rsqrt(sizes), 0)
         ridge = jnp.where(scale > 0, jnp.asarray(_RIDGES)[stage], 1)
-        lower = jnp.linalg.cholesky(gram * jnp.outer(scale, scale) + jnp.diag(ridge))
-        step = scale * cho_solve((lower, True), scale * response.products)
+        matrix = gram * jnp.outer(scale, scale) + jnp.diag(ridge)
+        step = scale * linalg.solve(matrix, scale * response.products)
         helps = step @ response.products > 0.99 * response.squares
         response = jax.lax.cond(helps, lambda: about(response.pilot + step), lambda: response)
         return stage + ~helps, passes + helps, response

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsmooth import linalg
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import DF_MARGIN, Problem
 from jaxsmooth.status import Status, flag
@@ -191,6 +192,6 @@ def _follow_root_jvp(condition: Callable[..., Array], primals: tuple, tangents: 
     _, change = jax.jvp(partial(condition, t), args, tangents[1])
     if t.ndim:
         idle = jnp.diag(slope) == 0
-        inverse = jnp.linalg.inv(jnp.where(idle[:, None] | idle[None], jnp.eye(len(t)), slope))
+        inverse = linalg.solve(jnp.where(idle[:, None] | idle[None], jnp.eye(len(t)), slope), jnp.eye(len(t)))
         return t, jnp.where(idle, 0, -inverse @ change)
     return t, change * jnp.where(slope != 0, -1 / jnp.where(slope != 0, slope, 1), 0)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth import linalg
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import (
@@ -212,6 +213,6 @@ def _newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Ar
     # A value that hardly matters has tiny entries throughout, which only a scaled matrix resolves.
     size = jnp.abs(jnp.diag(hessian)) + damping
     scale = jnp.where(size > 0, jax.lax.rsqrt(size), 0)
-    values, vectors = jnp.linalg.eigh(hessian * jnp.outer(scale, scale))
+    values, vectors = linalg.eigh(hessian * jnp.outer(scale, scale))
     matrix = (vectors * jnp.abs(values)[None]) @ vectors.T + jnp.diag(damping * scale**2 + 1e-9)
-    return -scale * jnp.linalg.solve(matrix, scale * slope)
+    return -scale * linalg.solve(matrix, scale * slope)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth import linalg
 from jaxsmooth.checks import require_count
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.chunks import Chunked
@@ -129,9 +130,7 @@ def _separate(matrices: Array, rank: int | None) -> tuple[Array, Roots, Array]:
     blend = jnp.einsum(
         "jrk,jrl->kl", roots * np.sqrt(np.arange(1.0, count + 1))[:, None, None] / sizes, roots
     )
-    rotation = jnp.where(
-        held, jnp.linalg.eigh(jnp.where(held, blend, -jnp.diag(free * 1.0)))[1], jnp.diag(free)
-    )
+    rotation = jnp.where(held, linalg.eigh(jnp.where(held, blend, -jnp.diag(free * 1.0)))[1], jnp.diag(free))
     coordinates, roots = coordinates @ rotation, roots @ rotation[None]
     acts = (jnp.sum(roots**2, axis=1, keepdims=True) > 1e-18 * sizes) & ~free[None, None]
 
@@ -139,7 +138,7 @@ def _separate(matrices: Array, rank: int | None) -> tuple[Array, Roots, Array]:
         """A change in the penalties can turn their null space."""
         moved = coordinates.T @ jnp.sum(matrices / sizes, axis=0) @ coordinates
         block = jnp.where(~free[:, None] & ~free[None], moved, jnp.diag(free))
-        return coordinates - coordinates @ jnp.linalg.solve(block, moved * jnp.outer(~free, free))
+        return coordinates - coordinates @ linalg.solve(block, moved * jnp.outer(~free, free))
 
     change = coordinates.T[None] @ (matrices - fixed) @ coordinates[None] * held[None]
     penalties = Roots(free=free, roots=roots * acts, changes=((change + change.mT)[None] / 2,))
