@@ -39,6 +39,17 @@ def test_agrees_with_the_dense_definition(case):
         assert_allclose(getattr(fit, score), getattr(js.dense, score)(matrix, Y, weights), rtol=1e-9)
 
 
+def test_standard_errors_follow_their_definition_and_bands_surround_the_curve(case):
+    x = case.inputs(X)
+    fit = js.fit(x, Y, fixed(case), weights=W)
+    matrix = np.asarray(fit.matrix())
+    variance = np.diag(matrix) / W if case.smoother.penalized else matrix**2 @ (1 / W)
+    assert_allclose(fit.se(x), np.sqrt(fit.sigma2 * variance), rtol=1e-8)
+    lower, upper = np.array(fit.band(x))
+    assert np.mean((lower < np.sin(6 * X)) & (np.sin(6 * X) < upper)) > 0.6
+    assert np.all(upper - lower > 3 * np.asarray(fit.se(x)))
+
+
 def test_cv_is_real_leave_one_out(case):
     x = case.inputs(X)
     fit = js.fit(x, Y, fixed(case), weights=W)
