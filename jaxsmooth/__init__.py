@@ -4,7 +4,7 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from jaxsmooth import basis, datasets, dense, penalty, theory
+from jaxsmooth import basis, datasets, dense, penalty, theory, xarray
 from jaxsmooth.errors import AR1, Robust
 from jaxsmooth.fitting import fit, prepare
 from jaxsmooth.groups import GroupFits, fit_groups
@@ -24,6 +24,7 @@ from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.smoothers.tensor import Tensor
 from jaxsmooth.status import Status
 from jaxsmooth.streams import Sums, fit_stream, stream_sums
+from jaxsmooth.tables import compare
 
 __all__ = [
     "AR1",
@@ -50,6 +51,7 @@ __all__ = [
     "Tensor",
     "aicc",
     "basis",
+    "compare",
     "cv",
     "datasets",
     "dense",
@@ -67,4 +69,5 @@ __all__ = [
     "sample",
     "stream_sums",
     "theory",
+    "xarray",
 ]

@@ -28,7 +28,7 @@ def main() -> None:
         print(f"{name:<20}λ = {fit.smoother.lam:<8.4g}df = {fit.df:<7.2f}on {fit.df.device}")
 
     try:
-        from jaxsmooth.plot import plt
+        from jaxsmooth.plot.axes import plt
     except ModuleNotFoundError as error:
         raise SystemExit(str(error)) from error
     _, axes = plt.subplots(1, len(fits), figsize=(12, 3.6), sharey=True, layout="constrained")

@@ -18,6 +18,7 @@ from jaxsmooth.errors import AR1, Notes, Robust
 from jaxsmooth.inputs import arrays, sharded
 from jaxsmooth.inputs.data import Layout, arrange, check_rows
 from jaxsmooth.inputs.errors import read_length, read_sigma, read_times
+from jaxsmooth.inputs.labels import in_days, read_labelled
 from jaxsmooth.pooling import choose_shared
 from jaxsmooth.result import Fit
 from jaxsmooth.robust import kept_shares
@@ -63,6 +64,8 @@ def fit(
         ValueError, TypeError: For bad input. Under `jit`, `vmap` or `grad`, bad values give NaN
             instead, with the cause in `fit.status`.
     """
+    labels, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
+    smoother, search, errors = in_days(labels, smoother, search, errors)
     smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
     if shared:
         require_one_curve("shared=True gives all the curves one value", smoother.with_value(None), plan, True)
@@ -86,7 +89,7 @@ def fit(
     else:
         choice = core.choose(problem, _placed(mapped, problem), chosen)
     report(choice.status, problem)
-    return Fit(problem=problem, choice=choice, layout=layout, method=method, notes=notes)
+    return Fit(problem=problem, choice=choice, layout=layout, method=method, notes=notes, labels=labels)
 
 
 def prepare(
@@ -101,6 +104,8 @@ def prepare(
 
     Pass the result, with a value, to `df`, `rss`, `cv`, `gcv`, `gcv_taylor`, `aicc` or `reml`.
     """
+    labels, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
+    smoother, _, _ = in_days(labels, smoother)
     problem, _, _ = _prepare(
         x, y, arrays.read_smoother(smoother), read_sigma(sigma, weights, x), Scan(), sigma is not None
     )
@@ -115,9 +120,14 @@ def read_options(
     smoother = arrays.read_smoother(smoother)
     smoother = arrays.make_room(smoother, search.values if isinstance(search, Grid) else smoother.value)
     plan = _read_search(smoother, criterion, search, df)
-    name, chosen = _read_criterion(criterion, smoother)
+    name, chosen = read_criterion(criterion, smoother)
     methods = {Given: "given", TargetDf: "set by df", NearestDf: "set by df"}
-    return smoother, plan, chosen, methods.get(type(plan), f"chosen by {name}")
+    return (
+        smoother,
+        plan,
+        chosen,
+        methods.get(type(plan), f"chosen by {'descent on ' * isinstance(plan, Descent)}{name}"),
+    )
 
 
 def require_one_curve(
@@ -294,7 +304,7 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
     return map_fields(read, search)
 
 
-def _read_criterion(criterion: Any, smoother: Smoother) -> tuple[str, Criterion]:
+def read_criterion(criterion: Any, smoother: Smoother) -> tuple[str, Criterion]:
     if criterion is None:
         criterion = "reml" if smoother.penalized else "aicc"
     if callable(criterion):

@@ -18,6 +18,7 @@ from jaxsmooth.fitting import DEFAULT, read_options, report, require_one_curve
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.data import check_rows
 from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, read_labels, trimmed
+from jaxsmooth.inputs.labels import in_days, name_of, read_labelled, require_aligned
 from jaxsmooth.pooling import choose_shared
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.result import Fit
@@ -30,8 +31,8 @@ from jaxsmooth.trees import with_axes
 class GroupFits(Mapping):
     """Each group's `Fit`, by label. Its own arrays follow the rows of the table, or the `labels`."""
 
-    def __init__(self, labels: list, size: int, parts: list[tuple[Batch, Fit]]) -> None:
-        self.labels, self._size, self._parts = labels, size, parts
+    def __init__(self, labels: list, size: int, parts: list[tuple[Batch, Fit]], name: str) -> None:
+        self.labels, self._size, self._parts, self._name = labels, size, parts, name
         self._places = {
             labels[member]: (part, slot)
             for part, (batch, _) in enumerate(parts)
@@ -112,10 +113,50 @@ class GroupFits(Mapping):
         """Every group's curve or derivative at the same points, with a row for each label."""
         return self._by_label(lambda fits: fits.predict(x_new, deriv))
 
+    def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """Every group's standard error at the same points."""
+        return self._with_noise(lambda fits: [fits.se(x_new, deriv)], x_new, 1)[0]
+
+    def band(self, x_new: ArrayLike, deriv: int = 0, level: float = 0.95, kind: str = "pointwise") -> tuple:
+        """Every group's lower and upper limits at the same points, as for `Fit.band`."""
+        return tuple(self._with_noise(lambda fits: fits.band(x_new, deriv, level, kind), x_new, 2))
+
+    def _with_noise(self, read: Callable[[Fit], Any], x_new: ArrayLike, count: int) -> Array:
+        """Results that need σ², along the first axis. They are NaN for a group that has none."""
+
+        def stacked(fits: Fit) -> Any:
+            hopeless = not arrays.is_traced(fits.sigma2) and np.isnan(fits.sigma2).all()
+            found = [np.nan * fits.predict(x_new)] * count if hopeless else read(fits)
+            return arrays.namespace(found).stack(found, axis=1)
+
+        return self._by_label(stacked).swapaxes(0, 1)
+
+    def to_frame(self, x_new: ArrayLike, deriv: int = 0, level: float = 0.95, kind: str = "pointwise") -> Any:
+        """A long pandas frame of the group, x, `estimate`, `se`, `lower` and `upper`."""
+        from jaxsmooth.tables import curves_frame
+
+        return curves_frame(self, self._parts[0][1], x_new, (deriv, level, kind), self._name, self.labels)
+
+    def summary(self) -> Any:
+        """A pandas frame of each group's `n`, `df`, `sigma` and `status`."""
+        from jaxsmooth.tables import groups_frame
+
+        return groups_frame(self, self._name)
+
+    def plot(
+        self, ax: Any = None, *, deriv: int = 0, level: float = 0.95, kind: str | None = "pointwise"
+    ) -> Any:
+        """Each curve over its own range. Up to ten groups also show their data and bands."""
+        from jaxsmooth.plot.curves import draw_several
+
+        batches = [(fits, len(batch.members)) for batch, fits in self._parts]
+        return draw_several(batches, self.labels, lambda i: self[self.labels[i]], ax, deriv, level, kind)
+
     def __repr__(self) -> str:
         fits = self._parts[0][1]
         name = type(fits.problem.smoother).__name__
-        return f"{name} fits: {len(self):,} groups in {self._size:,} rows, smoothing {fits.method}"
+        names = f" of {fits.labels}" * bool(str(fits.labels))
+        return f"{name} fits{names}: {len(self):,} groups in {self._size:,} rows, smoothing {fits.method}"
 
 
 def fit_groups(
@@ -136,6 +177,9 @@ def fit_groups(
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
     require_x64()
+    require_aligned(x=x, y=y, groups=groups, weights=weights)
+    names, x, y, (weights,) = read_labelled(x, y, smoother, weights=weights)
+    smoother, search, _ = in_days(names, smoother, search)
     smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
     require_one_curve("The groups take the same settings", smoother, plan)
     x = arrays.read_x(x, smoother)
@@ -156,11 +200,12 @@ def fit_groups(
             bar.update(len(batch.members))
         if shared:
             results = choose_shared([problem for problem, _ in results], plan, chosen)
+    method += ", shared" * shared
     parts = [
-        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method + ", shared" * shared))
+        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method, labels=names))
         for batch, layout, (problem, choice) in zip(cut, layouts, results, strict=True)
     ]
-    fits = GroupFits(labels, len(x), parts)
+    fits = GroupFits(labels, len(x), parts, name_of(groups) or "group")
     _report(fits)
     return fits
 

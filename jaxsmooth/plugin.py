@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsmooth import core
 from jaxsmooth.fitting import prepare
 from jaxsmooth.inputs import arrays
+from jaxsmooth.inputs.labels import read_labelled
 from jaxsmooth.seam import Design, Problem
 from jaxsmooth.smoothers.local import LocalPolynomial
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
@@ -41,6 +42,7 @@ def plugin_bandwidth(x: ArrayLike, y: ArrayLike) -> Array:
         ValueError: If the rule has no answer. Under `jit`, or for some curves of a batch, it is NaN.
     """
     rows_only = Regressogram()  # of the smoothers that sort, it prepares the least
+    _, x, y, _ = read_labelled(x, y, rows_only)
     x = arrays.read_x(x, rows_only)
     y = arrays.read_rows(y, "y", len(x))
     xp = arrays.namespace((x, y))

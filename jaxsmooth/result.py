@@ -1,8 +1,9 @@
 """The result of a fit. Everything but the chosen value is computed when it is read."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,12 @@ from jaxsmooth.errors import Notes
 from jaxsmooth.inference import bands
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.data import Layout, read_point_weights, read_points
+from jaxsmooth.inputs.labels import UNLABELLED, Labels, read_new_x
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Choice, Path
 from jaxsmooth.status import Status
 from jaxsmooth.trees import pytree, static
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from jaxsmooth.views import Views
 
 
 def _lazy(compute: Callable[["Fit"], Array]) -> Array:
@@ -39,7 +39,7 @@ def _lazy(compute: Callable[["Fit"], Array]) -> Array:
 
 
 @pytree
-class Fit:
+class Fit(Views):
     """A fitted curve, or a batch of them with the batch axes leading. It is an immutable pytree."""
 
     problem: Problem
@@ -47,6 +47,12 @@ class Fit:
     layout: Layout
     method: str = static()
     notes: Notes = Notes()
+    labels: Labels = static(default=UNLABELLED)
+
+    @property
+    def in_days(self) -> "Fit":
+        """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
+        return dataclasses.replace(self, labels=self.labels.in_days) if self.labels.has_times else self
 
     def _read(self, function: Callable[..., Any], *arrays: Array, options: tuple = ()) -> Any:
         require_x64()
@@ -171,7 +177,13 @@ class Fit:
             "method": self.method,
             "notes": self.notes,
         }
-        return tuple(Term(problem=view, index=j, **shared) for j, view in enumerate(self.problem.terms()))
+        views, columns = self.problem.terms(), self.problem.smoother.columns  # type: ignore[attr-defined]
+        return tuple(
+            Term(
+                problem=view, index=j, labels=self.labels.of_columns(columns[j]), model=self.labels, **shared
+            )
+            for j, view in enumerate(views)
+        )
 
     def _check_deriv(self, deriv: Any) -> None:
         smoother: Smoother = self.problem.smoother
@@ -188,7 +200,8 @@ class Fit:
 
     def _points(self, x_new: ArrayLike, deriv: int) -> tuple[Array, Layout, tuple[int, ...]]:
         self._check_deriv(deriv)
-        return read_points(x_new, self.problem.smoother)
+        smoother = self.problem.smoother
+        return read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
 
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
@@ -291,25 +304,17 @@ class Fit:
             raise ValueError("`to_scipy` takes one curve. Pick it from the batch with fit[i].")
         return self.problem.curve(self.choice.value).to_scipy()
 
-    def __getitem__(self, index: int) -> "Fit":
-        """One curve of a batch, along its first axis."""
+    def __getitem__(self, index: int | str) -> "Fit":
+        """One curve of a batch, by its place along the first axis or by the name of its column."""
         if not self.status.ndim:
             raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
-        index = range(len(self.status))[index]
+        index = self.labels.find(index) if isinstance(index, str) else range(len(self.status))[index]
 
         def pick(leaf: Array) -> Array:
             return leaf[index if len(leaf) > 1 else 0]
 
-        return jax.tree.map(pick, self)
-
-    def plot(self, ax: "Axes | None" = None) -> Any:
-        """Draw the data, the curve and its 95% pointwise band, and return the axes.
-
-        A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
-        """
-        from jaxsmooth.plot import draw_fit
-
-        return draw_fit(self, ax)
+        labels = self.labels.of_curve(index) if self.status.ndim == 1 else self.labels
+        return dataclasses.replace(jax.tree.map(pick, self), labels=labels)
 
     def __repr__(self) -> str:
         smoother = self.problem.smoother
@@ -321,11 +326,12 @@ class Fit:
             ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["none"]
             return " to ".join(dict.fromkeys(ends))
 
+        names = f" of {self.labels}" * bool(str(self.labels))
         batch = f"{' × '.join(map(str, self.status.shape))} curves, " * bool(self.status.ndim)
         bound_count = int(np.sum(self.at_bound))
         ended = f"for {bound_count} curves" if self.status.ndim else "yes"
         lines = [
-            f"{type(smoother).__name__} fit: {batch}n = {span(self.n, ',')}",
+            f"{type(smoother).__name__} fit{names}: {batch}n = {span(self.n, ',')}",
             f"  {smoother.tuned.replace('lam', 'λ'):<10}{span(self.choice.value)}, {self.method}",
             f"  {'df':<10}{span(self.df)}",
             f"  χ²/(n−df) {span(self.rss / (self.n - self.df))}"

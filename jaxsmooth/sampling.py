@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jaxsmooth.checks import require, require_count, require_level, require_name
 from jaxsmooth.fitting import fit
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
-from jaxsmooth.inputs.arrays import read_smoother
 from jaxsmooth.optional import load
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
@@ -103,8 +102,7 @@ def sample(
     """
     require_count(chains, "chains", 1)
     require_count(draws, "draws", 1)
-    smoother = read_smoother(smoother)
-    if not smoother.penalized or smoother.value_shape:
+    if isinstance(smoother, Smoother) and (not smoother.penalized or smoother.value_shape):
         raise ValueError(
             f"`sample` needs one penalty, and {type(smoother).__name__} has none or several. Use PSpline, "
             "Penalized or SmoothingSpline, or take fit.draws(key, x_new)."
@@ -116,14 +114,17 @@ def sample(
     if fitted.status.ndim:
         raise ValueError("`sample` takes one curve. Map it over a batch with jax.vmap, with a key for each.")
     chain_key, curve_key = jax.random.split(key)
-    found = _chains(chain_key, fitted, prior, smoother.value, (chains, draws))
+    lam = None if smoother.value is None else fitted.choice.value
+    found = _chains(chain_key, fitted.problem, fitted.status, prior, lam, (chains, draws))
     return Posterior(fit=fitted, chains=found, key=curve_key)
 
 
 @partial(jax.jit, static_argnames="shape")
-def _chains(key: Array, fitted: Fit, prior: Prior, lam: Array | None, shape: tuple[int, int]) -> Chains:
-    found = run_chains(key, fitted.problem.frozen(), prior, lam, shape)
-    return jax.tree.map(lambda leaf: jnp.where(fitted.status < FIRST_FAILURE, leaf, jnp.nan), found)
+def _chains(
+    key: Array, problem: Problem, status: Array, prior: Prior, lam: Array | None, shape: tuple[int, int]
+) -> Chains:
+    found = run_chains(key, problem.frozen(), prior, lam, shape)
+    return jax.tree.map(lambda leaf: jnp.where(status < FIRST_FAILURE, leaf, jnp.nan), found)
 
 
 @partial(jax.jit, static_argnames="deriv")

@@ -16,11 +16,12 @@ from jaxsmooth.engines import summed
 from jaxsmooth.fitting import read_options, report, require_one_curve
 from jaxsmooth.inputs.arrays import is_traced, read_smoother
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
+from jaxsmooth.inputs.labels import UNLABELLED, Labels, in_days
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Smoother
 from jaxsmooth.search import Descent, Grid
-from jaxsmooth.trees import pytree
+from jaxsmooth.trees import pytree, static
 
 
 @pytree
@@ -35,6 +36,7 @@ class Sums:
     origin: Any = None  # the rest is None if there are no rows
     blank: Any = None
     moments: Any = None
+    labels: Labels = static(default=UNLABELLED)
 
     @property
     def n(self) -> int:
@@ -51,6 +53,10 @@ class Sums:
             )
         if self.moments is None or other.moments is None:
             return other if self.moments is None else self
+        if not self.labels.agree(other.labels):
+            raise ValueError(
+                f"These sums are of {self.labels} and {other.labels}. Give every part the same x."
+            )
         self._check_basis()
         other._check_basis()
         moved = jax.jit(summed.move_origin)(other.moments, other.blank, self.blank, self.origin)
@@ -95,26 +101,30 @@ _problem_of = jax.jit(summed.problem_of)
 def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
     """The sums of one pass over some chunks. The arguments are those of `fit_stream`."""
     require_x64()
-    smoother = read_smoother(smoother).with_value(None)
+    given, labels = smoother, None
+    smoother = read_smoother(in_days(None, given)[0]).with_value(None)
     require_one_curve("A stream holds one curve", smoother)
     smoother.outline(None)  # refuses a smoother that cannot stream, before any data are read
     total = ready = Sums(smoother=smoother)
 
     def rows() -> Iterator[tuple]:
-        nonlocal ready
+        nonlocal ready, labels
         for number, chunk in enumerate([chunks] if isinstance(chunks, Sums) else chunks):
             if isinstance(chunk, Sums):
                 ready += chunk
-            elif (checked := read_chunk(chunk, number, smoother)) is not None:
+                continue
+            labels, checked = read_chunk(chunk, number, smoother, labels)
+            if checked is not None:
                 yield checked
 
     with progress_bar("rows") as bar:
         for x, y, weights in repack(rows()):
             if total.moments is None:
+                read_smoother(in_days(labels, given)[0])  # raises if its dates do not suit x
                 origin = np.clip(x.mean(axis=0), x.min(axis=0), x.max(axis=0))  # exact for a constant column
                 blank = summed.blank_problem(smoother, origin)
                 report(blank.status, blank)
-                total = dataclasses.replace(total, origin=origin, blank=blank)
+                total = dataclasses.replace(total, origin=origin, blank=blank, labels=labels or UNLABELLED)
             part = _summarize(blank, *jax.device_put((x, y, weights)))
             bar.update(total.n - bar.n)  # this also waits for the last block, so few are held at once
             moments = part if total.moments is None else _add(blank, total.moments, part)
@@ -143,11 +153,12 @@ def fit_stream(
         search: As for `fit`.
         df: As for `fit`.
     """
-    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
+    given = smoother
+    smoother, plan, chosen, method = read_options(in_days(None, given)[0], criterion, search, df)
     require_one_curve("A stream holds one curve", smoother, plan)
     if chosen is CRITERIA["cv"]:
         raise ValueError('criterion="cv" needs the rows, which a stream does not keep. Use "gcv" or "reml".')
-    sums = stream_sums(chunks, smoother)
+    sums = stream_sums(chunks, given)
     if sums.moments is None:
         raise ValueError(
             "The stream is empty: it gave no row with a known x and y and a positive weight. "
@@ -156,4 +167,4 @@ def fit_stream(
     problem = _problem_of(sums.blank, sums.moments)
     choice = core.choose(problem, plan, chosen)
     report(choice.status, problem)
-    return Fit(problem=problem, choice=choice, layout=NoRows(size=2), method=method)
+    return Fit(problem=problem, choice=choice, layout=NoRows(size=2), method=method, labels=sums.labels)

@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
 from jaxsmooth.trees import pytree, static
@@ -18,12 +19,18 @@ class Term(Fit):
     """
 
     index: int = static()
+    model: Labels = static()  # those of the whole model
 
     @property
     def _whole(self) -> Fit:
         whole = self.problem.whole  # type: ignore[attr-defined]
         return Fit(
-            problem=whole, choice=self.choice, layout=self.layout, method=self.method, notes=self.notes
+            problem=whole,
+            choice=self.choice,
+            layout=self.layout,
+            method=self.method,
+            notes=self.notes,
+            labels=self.model,
         )
 
     @property
@@ -44,11 +51,13 @@ class Term(Fit):
     def residuals(self) -> Array:
         return self._whole.residuals
 
-    def __getitem__(self, index: int) -> Fit:
+    def __getitem__(self, index: int | str) -> Fit:
         return self._whole[index].terms[self.index]
 
     def __repr__(self) -> str:
-        return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self._whole!r}"
+        names = "".join(f" in {variable.name}" for variable in self.labels.x[:1] if variable.name)
+        names += "".join(f" and {variable.name}" for variable in self.labels.x[1:] if variable.name)
+        return f"Term {self.index}, a {type(self.problem.smoother).__name__}{names}, of:\n{self._whole!r}"
 
 
 def _df(problem: Problem, value: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.checks import require
+from jaxsmooth.inputs.dates import is_missing, is_time
 from jaxsmooth.inputs.sharded import is_spread, with_auto_axes
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import map_fields
@@ -41,16 +42,43 @@ def as_floats(values: Any, name: str) -> Any:
             array = np.asanyarray(values)
         except ValueError as error:
             raise ValueError(f"`{name}` has rows of unequal length. Fill the short ones with NaN.") from error
-    kind = array.dtype.kind
-    is_text = kind in "SUT" or (kind == "O" and any(isinstance(item, str | bytes) for item in array.flat))
-    if is_text or kind in "cmM":
-        held = "text" if is_text else f"{array.dtype} values"
-        raise TypeError(f"`{name}` holds {held}. Convert it to real numbers first.")
+    if array.dtype.kind not in "biuf":
+        array = _without_objects(array, name)
     try:
         array = array.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must hold real numbers. Convert it first: {error}") from error
     return array if stays_on_device(array) else np.asarray(np.ma.filled(array, np.nan))
+
+
+def _without_objects(array: Any, name: str) -> Any:
+    """Raise for what only looks like real numbers, and put NaN for missing objects."""
+    kind = array.dtype.kind
+    for item in array.flat if kind == "O" else array.flat[:1] if kind in "SUTmM" else []:
+        if isinstance(item, str | bytes):
+            raise TypeError(f"`{name}` holds text, such as '{item!s}'. {_conversion(item)}")
+        if is_time(item) and (kind != "O" or not is_missing(item)):
+            raise TypeError(
+                f"`{name}` holds dates or durations. Give numbers: dates suit only x, and the knots, "
+                "bounds, bandwidth or period of an x that holds them."
+            )
+    if kind == "c":
+        raise TypeError(f"`{name}` holds {array.dtype} values. Convert it to real numbers first.")
+    if kind != "O":
+        return array
+    missing = np.array([is_missing(item) for item in array.flat], bool).reshape(array.shape)
+    return np.where(missing | np.ma.getmask(array), np.nan, array)
+
+
+def _conversion(text: str | bytes) -> str:
+    try:
+        float(text)
+    except ValueError:
+        return (
+            "Convert dates with pandas.to_datetime or np.array(values, 'datetime64'), numbers with "
+            "pandas.to_numeric, and categories with pandas.get_dummies."
+        )
+    return "Convert it to numbers with pandas.to_numeric or .astype(float)."
 
 
 def read_x(values: Any, smoother: Smoother) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsmooth.inputs.arrays import is_traced, read_column, read_x
 from jaxsmooth.inputs.data import Layout, aligned_empty, check_rows
+from jaxsmooth.inputs.labels import Labels, read_labelled, read_new_x
 from jaxsmooth.seam import NO_ROWS, Smoother
 from jaxsmooth.trees import block_length, pytree
 
@@ -21,21 +22,26 @@ class NoRows(Layout):
         raise ValueError(NO_ROWS)
 
 
-def read_chunk(chunk: Any, number: int, smoother: Smoother) -> tuple | None:
-    """x, y and the weights or None, without the missing rows. If none is left, None."""
+def read_chunk(
+    chunk: Any, number: int, smoother: Smoother, labels: Labels | None
+) -> tuple[Any, tuple | None]:
+    """The labels of the stream's first chunk, and the live x, y and weights, or None if there are none."""
     try:
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
             raise TypeError(f"It is a {type(chunk).__name__}. Give a tuple (x, y) or (x, y, weights).")
         if is_traced(chunk):
             raise TypeError("It is traced. Stream outside jit, vmap and grad, or use jaxsmooth.fit.")
         if all(part is None or np.shape(part)[:1] == (0,) for part in chunk):
-            return None
-        x = np.asarray(read_x(chunk[0], smoother))
-        y, weights = np.asarray(read_column(chunk[1], "y", len(x))), None
-        if len(chunk) == 3 and chunk[2] is not None:
-            weights = np.asarray(read_column(chunk[2], "weights", len(x)))
+            return labels, None
+        given_x, y, weights = (*chunk, None)[:3]
+        own, x, y, (weights,) = read_labelled(given_x, y, smoother, exact=False, weights=weights)
+        if labels is not None and own.x != labels.x:
+            x = read_new_x(given_x, labels, smoother.x_ndim == 2, "x")
+        labels, x = labels or own, np.asarray(read_x(x, smoother))
+        y = np.asarray(read_column(y, "y", len(x)))
+        weights = None if weights is None else np.asarray(read_column(weights, "weights", len(x)))
         if np.isfinite(x).all() and np.isfinite(y).all() and weights is None:
-            return x, y, None
+            return labels, (x, y, None)
         check_rows(x, y, weights)
     except (TypeError, ValueError) as error:
         raise type(error)(f"Chunk {number} of the stream, counting from 0: {error}") from error
@@ -43,7 +49,7 @@ def read_chunk(chunk: Any, number: int, smoother: Smoother) -> tuple | None:
     live &= weights is None or weights > 0
     if not live.all():
         x, y, weights = x[live], y[live], None if weights is None else weights[live]
-    return (x, y, weights) if len(x) else None
+    return labels, (x, y, weights) if len(x) else None
 
 
 def repack(chunks: Iterator[tuple]) -> Iterator[Rows]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.data import Data, Layout, arrange_traced, padded_size
+from jaxsmooth.inputs.dates import is_missing
 from jaxsmooth.trees import block_length
 
 # Each width compiles afresh, which takes about as long as fitting this many more rows of padding.
@@ -29,7 +30,7 @@ def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
     known, array = ~np.ma.getmaskarray(array).ravel(), np.asarray(array).ravel()
     codes = np.full(n, -1)
     if array.dtype == object:
-        labels = [label for label in dict.fromkeys(array[known]) if not _is_missing(label)]
+        labels = [label for label in dict.fromkeys(array[known]) if not is_missing(label)]
         with contextlib.suppress(TypeError):  # labels of mixed types keep the order of the table
             labels = sorted(labels)
         index = {label: code for code, label in enumerate(labels)}
@@ -41,11 +42,6 @@ def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
     if not labels:
         raise ValueError("Every label in `groups` is missing. Give each row the label of its group.")
     return labels, codes
-
-
-def _is_missing(label: Any) -> bool:
-    same = label == label  # pandas' NA gives neither true nor false
-    return label is None or not isinstance(same, bool | np.bool_) or not same
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,7 +112,8 @@ class Additive(ManyPenalties):
     def with_lams(self, lams: Iterator[Any]) -> Self:
         return dataclasses.replace(self, terms=Several([_with_lams(term, lams) for term in self.terms]))
 
-    def _columns(self) -> list[Any]:
+    @property
+    def columns(self) -> list[Any]:
         """Each term's columns of x: an index, or a tuple of them."""
         indices = iter(range(3 * len(self.terms)))
         return [
@@ -121,7 +122,7 @@ class Additive(ManyPenalties):
         ]
 
     def check_columns(self, count: int) -> None:
-        needed = sum(np.size(columns) for columns in self._columns())
+        needed = sum(np.size(columns) for columns in self.columns)
         if count != needed:
             raise ValueError(
                 f"`x` has {count} columns, but the `terms` take {needed}: one for each PSpline, Linear and "
@@ -131,7 +132,7 @@ class Additive(ManyPenalties):
         self.check_lams()
 
     def outline(self, origin: Array | None) -> tuple[Self, Array]:
-        terms, x = outline_all(self.terms, origin, self._columns())
+        terms, x = outline_all(self.terms, origin, self.columns)
         return dataclasses.replace(self, terms=terms), x
 
     @property
@@ -139,7 +140,7 @@ class Additive(ManyPenalties):
         return all(term.is_outlined for term in self.terms)
 
     def prepare(self, design: Design) -> AdditiveProblem:
-        terms, columns = self.with_lams(iter([None] * len(self.lams))).terms, self._columns()
+        terms, columns = self.with_lams(iter([None] * len(self.lams))).terms, self.columns
         alike: dict[Any, list[int]] = {}
         for j, term in enumerate(terms):
             leaves, structure = jax.tree.flatten(term)

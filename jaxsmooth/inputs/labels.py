@@ -1,0 +1,266 @@
+"""Columns, frames and dates as plain arrays. Their names and time zones stay here, outside the core."""
+
+import dataclasses
+import datetime
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsmooth.errors import AR1
+from jaxsmooth.inputs.arrays import as_floats
+from jaxsmooth.inputs.dates import DURATIONS, NUMBERS, find_times, is_pandas, to_days
+from jaxsmooth.seam import Smoother
+from jaxsmooth.trees import Several, map_fields
+
+_POSITIONS = ("knots", "bounds")
+_LENGTHS = ("bandwidth", "period", "length")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """A column of x."""
+
+    name: str | None = None
+    kind: str = NUMBERS
+    zone: datetime.tzinfo | None = dataclasses.field(default=None, hash=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """What the data were called. Plain arrays of numbers have none."""
+
+    x: tuple[Variable, ...] = ()  # one for each column
+    y: tuple[str, ...] = ()  # one for all the curves, or one for each
+
+    def variable(self, column: int = 0) -> Variable:
+        return self.x[column] if column < len(self.x) else Variable()
+
+    def x_names(self, count: int) -> list[str]:
+        return [self.variable(j).name or ("x" if count == 1 else f"x{j}") for j in range(count)]
+
+    @property
+    def has_times(self) -> bool:
+        return any(variable.kind != NUMBERS for variable in self.x)
+
+    @property
+    def in_days(self) -> "Labels":
+        return Labels(tuple(Variable(variable.name) for variable in self.x), self.y)
+
+    @property
+    def y_name(self) -> str:
+        return self.y[0] if len(self.y) == 1 else "y"
+
+    def of_columns(self, columns: Any) -> "Labels":
+        return Labels(tuple(self.variable(j) for j in np.ravel(columns)), self.y) if self.x else self
+
+    def of_curve(self, index: int) -> "Labels":
+        return Labels(self.x, self.y[index : index + 1]) if len(self.y) > 1 else self
+
+    def agree(self, other: "Labels") -> bool:
+        """Whether the columns of x are of the same kinds and, where both have names, in the same order."""
+        pairs = [(self.variable(j), other.variable(j)) for j in range(max(len(self.x), len(other.x)))]
+        return all(a.kind == b.kind and (a.name or b.name) == (b.name or a.name) for a, b in pairs)
+
+    def find(self, curve: str) -> int:
+        if curve not in self.y:
+            raise KeyError(f"No curve is called {curve!r}. Use a position, or one of {list(self.y)}.")
+        return self.y.index(curve)
+
+    def __str__(self) -> str:
+        """The model in the data's own names, or nothing if they have none."""
+        if not self.y and not any(variable.name or variable.kind != NUMBERS for variable in self.x):
+            return ""
+        units = ["" if variable.kind == NUMBERS else " (in days)" for variable in self.x] or [""]
+        columns = [name + unit for name, unit in zip(self.x_names(len(units)), units, strict=True)]
+        return f"{_listed(self.y) or 'y'} against {_listed(list(dict.fromkeys(columns)))}"
+
+
+UNLABELLED = Labels()
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(names if len(names) <= 6 else [*names[:4], "…", names[-1]])
+
+
+def read_labelled(
+    x: Any, y: Any, smoother: Any, exact: bool = True, **others: Any
+) -> tuple[Labels, Any, Any, tuple]:
+    """The labels, and x, y and the other columns with frames as batches and dates as days."""
+    require_aligned(x=x, y=y, **others)
+    x, variables = _read_columns(x, "x", getattr(smoother, "x_ndim", 1) == 2, exact)
+    names = [name_of(column) for column in _columns(y) or [y]]
+    for argument, values in others.items():
+        own = [name_of(column) for column in _columns(values)]
+        if min(len(own), len(names)) > 1 and own != names:
+            raise ValueError(
+                f"`{argument}` has the columns {own}, but `y` has {names}. Give them the same ones, in order."
+            )
+    labels = Labels(
+        x=variables if any(variable != Variable() for variable in variables) else (),
+        y=tuple(name or "y" for name in names) if any(names) else (),
+    )
+    return labels, x, _as_curves(y, "y"), tuple(_as_curves(others[name], name) for name in others)
+
+
+def require_aligned(**arguments: Any) -> None:
+    """Raise unless all the pandas arguments have one index."""
+    indexes = [
+        (name, part.index)
+        for name, values in arguments.items()
+        for part in (values if isinstance(values, list | tuple) and _has_index(*values[:1]) else [values])
+        if _has_index(part)
+    ]
+    for name, index in indexes[1:]:
+        first_name, first = indexes[0]
+        if index.equals(first):
+            continue
+        pairs = enumerate(zip(first, index, strict=False))
+        detail = next(
+            (f"row {i} is {a!r} in one and {b!r} in the other" for i, (a, b) in pairs if str(a) != str(b)),
+            f"they have {len(first)} rows of {first.dtype} and {len(index)} of {index.dtype}",
+        )
+        raise ValueError(
+            f"The indexes of `{first_name}` and `{name}` disagree: {detail}. Take both from one frame, "
+            "match them with .align(), or pass .to_numpy() to pair them by position."
+        )
+
+
+def has_times(values: Any) -> bool:
+    """Whether a frame or a NumPy array of dates or durations holds any."""
+    if columns := _columns(values):
+        return any(find_times(column, "x") is not None for column in columns)
+    return isinstance(values, np.ndarray) and values.dtype.kind in "mM"
+
+
+def _has_index(values: Any = None) -> bool:
+    return is_pandas(values, "Series", "DataFrame")
+
+
+def _columns(values: Any) -> list:
+    """The columns of a pandas or Polars frame, and none of anything else."""
+    if is_pandas(values, "DataFrame"):
+        return [column for _, column in values.items()]
+    return values.get_columns() if hasattr(values, "get_columns") else []
+
+
+def name_of(column: Any) -> str | None:
+    name = None if isinstance(column, np.ndarray | jax.Array) else getattr(column, "name", None)
+    return None if name is None else str(name) or None
+
+
+def _as_curves(values: Any, name: str) -> Any:
+    """A frame with a row for each of its columns."""
+    rows = [as_floats(column, f"{name}[{name_of(column)!r}]") for column in _columns(values)]
+    return values if not rows else rows[0] if len(rows) == 1 else np.stack(rows)
+
+
+def _read_columns(values: Any, name: str, matrix: bool, exact: bool) -> tuple[Any, tuple[Variable, ...]]:
+    """Numbers, and a variable for each column. If `exact`, rounding must be slight beside their range."""
+    if columns := _columns(values):
+        found = [_read_column(column, f"{name}[{name_of(column)!r}]", exact) for column in columns]
+    elif matrix and (mixed := _mixed_matrix(values)) is not None:
+        found = [_read_column(mixed[..., j], f"{name}[:, {j}]", exact) for j in range(mixed.shape[-1])]
+    else:
+        array, variable = _read_column(values, name, exact)
+        return array, (variable,) * (array.shape[-1] if matrix and array.ndim else 1)
+    arrays, variables = zip(*found, strict=True)
+    return np.stack(arrays, axis=-1) if matrix or len(arrays) > 1 else arrays[0], variables
+
+
+def _mixed_matrix(values: Any) -> np.ndarray | None:
+    """Rows of objects, whose columns may be of different kinds."""
+    if isinstance(values, list | tuple):
+        leaves = jax.tree.leaves(values[0] if values and isinstance(values[0], list | tuple) else values)
+        plain = all(isinstance(leaf, int | float | np.ndarray | jax.Array) for leaf in leaves)
+        return None if plain else np.array(values, dtype=object)
+    return values if isinstance(values, np.ndarray) and values.dtype == object and values.ndim else None
+
+
+def _read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
+    if (times := find_times(values, name)) is not None:
+        days, lost = to_days(times)
+        if exact:
+            _require_slight(days, lost, name)
+        return days, Variable(name_of(values), times.kind, times.zone)
+    array = as_floats(values, name)
+    if exact and isinstance(array, np.ndarray) and np.max(np.abs(array.flat[:1]), initial=0) > 2**53:
+        whole = np.asarray(values)
+        if whole.dtype.kind in "iu":
+            low = whole % 4096
+            _require_slight(array, low - (array - (whole - low)), name)
+    return array, Variable(name_of(values))
+
+
+def _require_slight(values: np.ndarray, lost: np.ndarray, name: str) -> None:
+    known = ~np.isnan(values)
+    if not np.any(lost[known]):
+        return
+    extent = np.ptp((values[known] - values[known][0]) + lost[known])
+    if np.max(np.abs(lost[known])) > 1e-6 * extent > 0:
+        raise ValueError(
+            f"`{name}` spans so little that float64 would round it by over a millionth of its range. "
+            f"Subtract its first value: {name} - {name}.min()."
+        )
+
+
+def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -> Any:
+    """New points as numbers. A frame's columns are matched by name, and their kinds must be the fit's."""
+    wanted, columns = [variable.name for variable in labels.x], _columns(values)
+    held = [name_of(column) for column in columns]
+    if columns and any(wanted) and held != wanted and (matrix or len(held) > 1):
+        if missing := [column for column in wanted if column not in held]:
+            raise ValueError(f"`{name}` has no column {missing[0]!r}. Give it those of the fit: {wanted}.")
+        columns = [columns[held.index(column)] for column in wanted]
+        found = [_read_column(column, f"{name}[{name_of(column)!r}]", False) for column in columns]
+        arrays, variables = zip(*found, strict=True)
+        array = np.stack(arrays, axis=-1) if matrix else arrays[0]
+    elif not matrix and len(columns) > 1:
+        raise ValueError(f"`{name}` has the columns {held}, but the fit has one variable. Pick its column.")
+    else:
+        array, variables = _read_columns(values, name, matrix, exact=False)
+    for j, variable in enumerate(variables):
+        kind = labels.variable(j).kind
+        if variable.kind != kind and not (isinstance(array, np.ndarray) and np.isnan(array).all()):
+            where = f" in column {j}" * matrix
+            raise TypeError(f"`{name}` holds {variable.kind}{where}, but x held {kind}. Give {kind}.")
+    return array
+
+
+def in_days(
+    labels: Labels | None, smoother: Any, search: Any = None, errors: Any = None
+) -> tuple[Any, Any, Any]:
+    """The options, with days for the dates and durations that suit their variable.
+
+    Before the data are seen, `labels` is None and any are converted.
+    """
+    if not isinstance(smoother, Smoother) or not (labels is None or labels.has_times):
+        return smoother, search, errors
+    columns = () if labels is None else labels.x
+    if isinstance(errors, AR1):
+        errors = _each_variable(errors, iter(columns[errors.column or 0 :]))
+    if dataclasses.is_dataclass(search):
+        first = next(iter(columns), None)
+        search = map_fields(lambda name, values, _: _setting(smoother.tuned, values, first), search)
+    return _each_variable(smoother, iter(columns)), search, errors
+
+
+def _each_variable(smoother: Any, variables: Iterator[Variable]) -> Any:
+    for field, parts in vars(smoother).items():  # terms and margins take the columns from left to right
+        if isinstance(parts, Several) and all(isinstance(part, Smoother) for part in parts):
+            converted = Several([_each_variable(part, variables) for part in parts])
+            return dataclasses.replace(smoother, **{field: converted})
+    variable = next(variables, None)
+    return map_fields(lambda name, values, _: _setting(name, values, variable), smoother)
+
+
+def _setting(name: str, values: Any, variable: Variable | None) -> Any:
+    if (variable and variable.kind == NUMBERS) or name not in _POSITIONS + _LENGTHS:
+        return values
+    if (times := find_times(values, name)) is None:
+        return values
+    kind = DURATIONS if name in _LENGTHS else variable.kind if variable else times.kind
+    if times.kind != kind:
+        raise TypeError(f"`{name}` holds {times.kind}. Give {kind}, or numbers of days.")
+    return to_days(times)[0]

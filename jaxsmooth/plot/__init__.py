@@ -1,0 +1,1 @@
+"""Figures, drawn with Matplotlib. Reach them through a fit's `plot` methods."""

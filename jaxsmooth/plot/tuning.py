@@ -1,0 +1,104 @@
+"""The criterion against the tuned value or df."""
+
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth import core, criteria
+from jaxsmooth.checks import require_name
+from jaxsmooth.fitting import read_criterion
+from jaxsmooth.plot.axes import name_axis, one_axes, plt, require_single
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Problem
+from jaxsmooth.search.base import log_range, most_df, score_all
+
+_POINTS = 64
+
+
+def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
+    require_single(fit, "plot_criterion")
+    require_name(against, "against", ("value", "df"))
+    problem, smoother, chosen = fit.problem, fit.problem.smoother, np.asarray(fit.choice.value)
+    method = re.match(r"chosen by (descent on )?([^,]+)", fit.method)
+    # The path holds the scores of the criterion that chose the fit, whatever function that was.
+    own = criterion is None and method is not None
+    name, descended = (method[2], bool(method[1])) if method and own else (None, False)
+    known = not own or str(name).lower() in criteria.CRITERIA
+    if known:
+        name, found = read_criterion(str(name).lower() if own else criterion, smoother)
+
+    def place(values: Any, j: int = 0) -> np.ndarray:
+        if against == "df":
+            return np.asarray(core.read(criteria.df, problem, values))
+        return np.reshape(values, (len(values), -1))[:, j]
+
+    ax = one_axes(ax)
+    values, scores = map(np.asarray, fit.path)
+    if own and not descended and not smoother.value_shape:
+        curves = [(values, scores)]
+    elif known:
+        lines = np.asarray(_lines(problem, chosen))
+        curves = [(line, np.asarray(_scores(problem, line, found))) for line in lines]
+    else:
+        curves, descended = [], True
+    for j, (line, heights) in enumerate(curves):
+        x = place(line, j)
+        order = np.argsort(x)
+        label = f"λ[{j}]" if smoother.value_shape else ""
+        ax.plot(x[order], heights[order], marker="." * smoother.stepwise, color=f"C{j}", label=label)
+    count = 1 if against == "df" else chosen.size
+    for j in range(count):
+        if descended:
+            colour = f"C{j}" if count > 1 else "C3"
+            ax.plot(place(values, j), scores, ".:", color=colour, linewidth=0.8, label="descent" * (j == 0))
+        at = fit.df if against == "df" else chosen.flat[j]
+        label = f"the fit, df {fit.df:.1f}" * (j == 0)
+        ax.axvline(float(at), color=f"C{j}" if count > 1 else "0.3", linestyle="--", linewidth=1, label=label)
+
+    if not smoother.whole:
+        ax.set_xscale("log")
+        if against == "df":
+            ax.xaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), minor_formatter=plt.NullFormatter())
+            ax.xaxis.set_major_formatter("{x:g}")
+    if curves:
+        _show_dip(
+            ax, np.concatenate([heights for _, heights in curves]), scores if descended else np.zeros(0)
+        )
+    name_axis(ax.xaxis, "df" if against == "df" else smoother.tuned.replace("lam", "λ"))
+    name_axis(ax.yaxis, str(name))
+    ax.legend(edgecolor="none", framealpha=1)
+    return ax
+
+
+def _show_dip(ax: Any, scores: np.ndarray, visited: np.ndarray) -> None:
+    """Cut off scores that blow up towards interpolation, which would flatten the minimum."""
+    scores = scores[np.isfinite(scores)]
+    if (
+        len(scores)
+        and scores.max() - scores.min() > 10 * (rise := np.quantile(scores, 0.8) - scores.min()) > 0
+    ):
+        top = np.max(visited, where=np.isfinite(visited), initial=scores.min() + 2 * rise)
+        ax.set_ylim(scores.min() - 0.05 * (top - scores.min()), top + 0.05 * (top - scores.min()))
+
+
+@jax.jit
+def _lines(problem: Problem, chosen: Array) -> Array:
+    """For each tuned value, points along its range, with the others held at the choice."""
+    if problem.smoother.stepwise:
+        df = jnp.minimum(most_df(problem), problem.df_limits()[1])
+        return problem.candidates(jnp.minimum(df, problem.first_scan_df))[None]
+    rough, smooth = log_range(problem)
+    values = jnp.exp(jnp.linspace(rough, smooth, _POINTS))
+    if not problem.value_shape:
+        return values[None]
+    return jnp.where(np.eye(len(chosen), dtype=bool)[:, None], values[None], chosen[None, None])
+
+
+@partial(jax.jit, static_argnames="criterion")
+def _scores(problem: Problem, values: Array, criterion: criteria.Criterion) -> Array:
+    return score_all(problem, criterion, values)

@@ -1,0 +1,114 @@
+"""The smoothers as a scikit-learn regressor."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from jaxsmooth.fitting import DEFAULT, fit
+from jaxsmooth.inputs.labels import Labels, Variable, has_times, in_days, read_labelled, read_new_x
+from jaxsmooth.optional import load
+from jaxsmooth.seam import Smoother
+from jaxsmooth.smoothers.additive import Additive, Linear
+from jaxsmooth.smoothers.pspline import PSpline
+
+if TYPE_CHECKING:
+    from sklearn import base
+    from sklearn.utils import validation
+else:
+    base, validation = (load(f"sklearn.{name}", extra="sklearn") for name in ("base", "utils.validation"))
+
+_FEWEST_TO_BEND = 4  # distinct values in a column
+
+
+class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
+    """`jaxsmooth.fit` for pipelines and searches.
+
+    By default one feature gets a smoothing spline, and several an additive model. In that model a
+    feature with under four distinct values is linear. One that is constant, or a linear function of
+    earlier ones, like the last column of a one-hot code, is left out.
+
+    Args:
+        smoother: Any smoother. A search can set its fields, as in `smoother__lam`.
+        criterion: As for `jaxsmooth.fit`.
+        search: As for `jaxsmooth.fit`.
+        df: As for `jaxsmooth.fit`.
+
+    Attributes:
+        fit_ (Fit): The result, with its bands and plots.
+        columns_ (numpy.ndarray): The features that it uses.
+    """
+
+    def __init__(
+        self, smoother: Smoother | None = None, *, criterion: Any = None, search: Any = None, df: Any = None
+    ) -> None:
+        self.smoother, self.criterion, self.search, self.df = smoother, criterion, search, df
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. A smoother is immutable, so `smoother__field` replaces it with a changed copy."""
+        nested = [name for name in params if name.startswith("smoother__")]
+        fields = {name.removeprefix("smoother__"): params.pop(name) for name in nested}
+        super().set_params(**params)
+        if fields:
+            self.smoother = dataclasses.replace(self.smoother or DEFAULT, **fields)  # type: ignore[type-var]
+        return self
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to X of shape (n, features). `sample_weight` holds inverse variances, not frequencies."""
+        labels = Labels()
+        if has_times(X):
+            labels, days, _, _ = read_labelled(X, None, Additive)
+            validation.validate_data(self, X, y, skip_check_array=True)
+            X, y = validation.check_X_y(days, y, dtype=float, y_numeric=True, ensure_min_samples=2)
+        else:
+            X, y = validation.validate_data(self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2)
+        weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight, float)
+        if weights.shape != y.shape:
+            raise ValueError(
+                f"`sample_weight` has shape {weights.shape}. Give one for each of {len(y)} rows."
+            )
+        if not weights.any():
+            raise ValueError("Every `sample_weight` is zero. Give some rows a positive weight.")
+        smoother, self.columns_ = self.smoother, np.arange(X.shape[1])
+        if smoother is None:
+            smoother, self.columns_ = _default_model(X[weights != 0])
+        smoother, search, _ = in_days(labels, smoother, self.search)
+        options = {"criterion": self.criterion, "search": search, "df": self.df}
+        found = fit(X[:, self.columns_], y, smoother, weights=weights, **options)
+        if not labels.x and hasattr(self, "feature_names_in_"):
+            labels = Labels(tuple(Variable(name) for name in self.feature_names_in_))
+        self._labels, self.fit_ = labels, dataclasses.replace(found, labels=labels.of_columns(self.columns_))
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The fitted function at each row of X."""
+        validation.check_is_fitted(self)
+        if has_times(X) or self._labels.has_times:
+            validation.validate_data(self, X, reset=False, skip_check_array=True)
+            X = validation.check_array(read_new_x(X, self._labels, True, "X"))
+        else:
+            X = validation.validate_data(self, X, dtype=float, reset=False)
+        return np.array(self.fit_.in_days.predict(X[:, self.columns_])).ravel()
+
+
+def _default_model(X: np.ndarray) -> tuple[Smoother, np.ndarray]:
+    """A smoother that these rows determine, and its columns."""
+    rows = np.unique(X, axis=0)
+    columns = _independent(rows)
+    if len(columns) <= 1:
+        return DEFAULT, columns if len(columns) else np.array([0])
+    bends = [len(np.unique(rows[:, j])) >= _FEWEST_TO_BEND and len(rows) > len(columns) + 1 for j in columns]
+    spline = PSpline(knots=30 if len(rows) >= 100 * sum(bends) else 10)
+    return Additive([spline if bend else Linear() for bend in bends]), columns
+
+
+def _independent(rows: np.ndarray) -> np.ndarray:
+    """From left to right, the columns that are no linear function of those before them."""
+    basis, kept = np.full((len(rows), 1), len(rows) ** -0.5), []
+    for j, column in enumerate((rows - rows[:1]).T):
+        rest = column - basis @ (basis.T @ column)
+        rest -= basis @ (basis.T @ rest)  # once more, to remove what rounding left
+        if np.linalg.norm(rest) > 1e-5 * np.linalg.norm(column):
+            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+            kept.append(j)
+    return np.array(kept, int)

@@ -1,0 +1,37 @@
+site_name: jaxsmooth
+site_description: Nonparametric regression with linear smoothers, in JAX
+strict: true
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members: false
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warn_missing_types: false}
+validation:
+  anchors: warn
+nav:
+  - index.md
+  - data.md
+  - plots.md
+  - Choosing: choosing.md
+  - local.md
+  - jax.md
+  - performance.md
+  - moving.md
+  - extending.md
+  - troubleshooting.md
+  - api.md
