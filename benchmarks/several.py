@@ -112,10 +112,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.several", description=__doc__)
     parser.add_argument("study", choices=["additive", "adaptive"])
     parser.add_argument("--repeats", type=int, default=100)
+    parser.add_argument("--no-peers", action="store_true", help="leave mgcv out of the adaptive study")
     arguments, has_mgcv = parser.parse_args(), installed(R("", "mgcv"))
     warnings.filterwarnings("ignore", "The fit uses over")
     if arguments.study == "adaptive":
-        compare_adaptive(arguments.repeats, has_mgcv)
+        compare_adaptive(arguments.repeats, has_mgcv and not arguments.no_peers)
     elif has_mgcv:
         compare_with_mgcv(range(arguments.repeats))
     else:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -99,6 +100,14 @@ def test_each_term_is_drawn(mixed):
     assert levels[0] < surface.min() < surface.max() < levels[-1]
 
 
+def test_straight_terms_alone_are_least_squares_for_each_curve_of_a_batch():
+    curves = np.stack([Y, W])
+    fit = js.fit(X[:, :2] + 1e3, curves, js.Additive([js.Linear()] * 2))
+    slopes = np.linalg.lstsq(np.column_stack([X[:, :2], np.ones(len(X))]), curves.T)[0][:2]
+    assert_allclose(fit.coef, np.column_stack([curves.mean(axis=1), slopes.T]), atol=1e-10)
+    assert_allclose(fit.terms[1].predict(0.0, deriv=1), slopes[1], atol=1e-10)
+
+
 def test_chunks_cover_each_row_once():
     x, weights = np.random.default_rng(0).uniform(size=(2, 2501))
     total = chunks.fold_chunks(lambda total, x, weights: total + x @ weights, 0.0, x, weights, chunks.ENTRIES)
@@ -167,8 +176,6 @@ def overlapping(seed=0):
 
 @given(logs=st.lists(st.integers(-6, 12), min_size=3, max_size=3))
 def test_a_list_of_penalties_stays_exact_however_far_apart_the_lambdas(logs):
-    import mpmath
-
     (basis, roots, y), lams = overlapping(), 10.0 ** np.array(logs)
     roots = [np.round(root * 64) / 64 for root in roots[:2]] + [np.eye(10)[:5]]  # so that products are exact
     penalties = [root.T @ root for root in roots]
@@ -240,11 +247,30 @@ def test_the_search_finds_the_best_of_a_fine_grid(seed):
     assert_allclose(grid.reml, grid.path.scores.min())
 
 
-def test_an_optimum_at_infinity_converges_under_every_search():
+def curve_and_line():
     x, noise = X[:, :2], np.random.default_rng(3).normal(size=len(X))
     basis = np.hstack([js.basis.bspline(column, 30, (0, 1)) for column in x.T])
     noise -= basis @ np.linalg.lstsq(basis, noise)[0]  # so that chance cannot bend the line
     y = np.sin(6 * x[:, 0]) + x[:, 1] + 0.3 * noise
+    return x, y
+
+
+def test_forward_mode_passes_through_the_tuned_lambdas_beside_one_at_infinity():
+    def outcome(x, y, weights):
+        return js.fit(x, y, PAIR, weights=weights).predict(0.9 * X[:3, :2])
+
+    point, rng = (*curve_and_line(), W), np.random.default_rng(0)
+    tangent = jax.jit(lambda *directions: jax.jvp(outcome, point, directions)[1])
+    for index in range(3):
+        steps = [0.02 * rng.normal(size=a.shape) * (i == index) for i, a in enumerate(point)]
+        ahead, behind = (
+            outcome(*(a + h * s for a, s in zip(point, steps, strict=True))) for h in (1e-4, -1e-4)
+        )
+        assert_allclose(tangent(*steps), (ahead - behind) / 2e-4, rtol=1e-5)
+
+
+def test_an_optimum_at_infinity_converges_under_every_search():
+    x, y = curve_and_line()
     fit, descent = js.fit(x, y, PAIR), js.fit(x, y, PAIR, search=js.Descent())
     assert fit.converged & descent.converged & fit.at_bound
     assert_allclose(fit.terms[1].df, 1, atol=1e-6)
