@@ -62,16 +62,13 @@ class Newton(Search):
         land = _Landscape(problem.frozen(), criterion)
         point, trial, _, walled, steps, path = jax.lax.stop_gradient(land.lowest())
         t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
-        slope = jnp.abs(land.free_slope(point)[0])
-        level = (slope <= 1e-3 * jnp.abs(jnp.diag(point.hessian))) | (
-            land.n * slope <= 1e-4 * land.size(point)
-        )
+        slope, free = land.free_slope(point)
+        gain = -slope @ _newton_step(slope, free, point.hessian, jnp.array(_RADIUS))
+        converged = walled | (land.n * gain <= 1e-4 * land.size(point))
         at_bound = walled | (t <= land.lower) | (t >= land.upper)
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(
-                score_status(point.score), flag(~walled & ~jnp.all(level), Status.NOT_CONVERGED)
-            ),
+            status=jnp.maximum(score_status(point.score), flag(~converged, Status.NOT_CONVERGED)),
             at_bound=walled | jnp.any((t <= land.rough) | (t >= land.smooth)),
             path=path.filled(steps),
         )
@@ -186,6 +183,8 @@ class _Landscape:
             ahead = jnp.where(
                 flattening, jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move)), ahead
             )
+            # Overlapping penalties add up, so a valley that foils a step is straight in λ, not in log λ.
+            ahead = jnp.where(radius < _RADIUS, jnp.log1p(jnp.maximum(ahead, -0.9)), ahead)
             slot = jnp.minimum(steps, _PATH_SIZE - 1)
             path = Path(path.values.at[slot].set(jnp.exp(t)), path.scores.at[slot].set(score))
             return _Minimum(
