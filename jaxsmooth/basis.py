@@ -148,7 +148,8 @@ def _split(x: ArrayLike, bounds: Bounds) -> tuple[Array, Array]:
     lower, upper = jnp.asarray(bounds, float)
     # jnp.clip would halve the derivative at a bound, where the smallest and largest x lie.
     inside = jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
-    return inside, (x - inside)[:, None]
+    # XLA may compute x twice and round it two ways, so x − inside alone need not be 0 inside.
+    return inside, jnp.where((lower <= x) & (x <= upper), 0, x - inside)[:, None]
 
 
 def _continue(values: Array, slopes: Array, beyond: Array, deriv: int) -> Array:
