@@ -21,11 +21,22 @@ from jaxsmooth.search import Choice, Given, Search, TargetDf, correlation
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import block_length, map_batch, with_axes
 
+_MANY_DESIGNS = 512  # fewer are not worth compiling another engine for
 
-def build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
-    """The problem of a batch. `may_agree` says that weights which look separate may all be equal."""
+
+def build(
+    smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool, totals_only: bool = False
+) -> Problem:
+    """The problem of a batch.
+
+    `may_agree` says that weights which look separate may all be equal, and `totals_only` that the search
+    will read nothing but totals.
+    """
     # Passing the rows through `jit` would copy them.
-    problem = _build(smoother, data, shape, may_agree)
+    problem = None
+    if totals_only and not may_agree and math.prod(data.design.weights.shape[:-1]) >= _MANY_DESIGNS:
+        problem = _build_alone(smoother, data, shape)
+    problem = problem or _build(smoother, data, shape, may_agree)
     return dataclasses.replace(problem, design=data.design, y=data.y, distinct_rows=data.distinct_rows)
 
 
@@ -56,6 +67,23 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
     response, rounding = map_batch(respond, ndim, problem, design, data.y, block=block, split=split)
     status = jnp.broadcast_to(jnp.maximum(problem.status, data.status), shape)
     return dataclasses.replace(problem, status=status, response=response, rounding=rounding)
+
+
+@partial(jax.jit, static_argnames="shape")
+def _build_alone(smoother: Smoother, data: Data, shape: tuple[int, ...]) -> Problem | None:
+    def one(smoother: Smoother, data: Data) -> Problem | None:
+        problem: Any = smoother.prepare_alone(data.design, data.y)
+        return problem and dataclasses.replace(
+            problem,
+            design=None,
+            y=None,
+            status=jnp.maximum(problem.status, data.status),
+            rounding=rounding_of(jnp.sum(data.design.weights * data.y**2)),
+        )
+
+    block = block_length(8 * data.y.shape[-1])
+    problem = map_batch(one, len(shape), smoother, data, block=block, split=data.design.curve_split)
+    return problem and dataclasses.replace(problem, status=jnp.broadcast_to(problem.status, shape))
 
 
 def _spread(tree: Any, shape: tuple[int, ...]) -> Any:

@@ -74,7 +74,9 @@ def fit(
     if errors is not None:
         _check_errors(errors, smoother, chosen, shared)
         x, y, weights = map(sharded.gathered, (x, y, weights))
-    problem, layout, mapped = _prepare(x, y, smoother, weights, plan, known)
+    problem, layout, mapped = _prepare(
+        x, y, smoother, weights, plan, known, errors is None and not chosen.reads_rows
+    )
     if isinstance(errors, Robust):
         report(problem.status, problem)
         weights, notes = _set_outliers_aside(x, y, smoother, weights, plan, chosen, problem)
@@ -208,16 +210,22 @@ def _kept_shares(
 
 
 def _prepare(
-    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search, known_scale: bool
+    x: Any,
+    y: Any,
+    smoother: Smoother,
+    weights: Any,
+    search: Search,
+    known_scale: bool,
+    totals_only: bool = False,
 ) -> tuple[Problem, Layout, Search]:
-    problem, layout, search = _build(x, y, smoother, weights, search)
+    problem, layout, search = _build(x, y, smoother, weights, search, totals_only)
     if known_scale:
         problem = dataclasses.replace(problem, design=dataclasses.replace(problem.design, known_scale=True))
     return problem, layout, search
 
 
 def _build(
-    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search
+    x: Any, y: Any, smoother: Smoother, weights: Any, search: Search, totals_only: bool
 ) -> tuple[Problem, Layout, Search]:
     require_x64()
     x = arrays.read_x(x, smoother)
@@ -261,7 +269,7 @@ def _build(
     may_agree = arrays.is_traced(data) and y.size > len(x) and not shapes.get("weights")
     if not arrays.stays_on_device(data) and data.y.size > 2**14:
         data = jax.device_put(data)  # small arrays travel faster as plain arguments
-    return core.build(records[0], data, shape, may_agree), layout, records[1]
+    return core.build(records[0], data, shape, may_agree, totals_only), layout, records[1]
 
 
 def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Search:

@@ -193,7 +193,7 @@ def fit_groups(
     with progress_bar("groups", len(labels)) as bar:
         for batch in cut:
             data, layout = arrange_batch(batch, x, y, weights, smoother.sorts, smoother.by_column)
-            problem = core.build(blank, data, batch.rows.shape[:1], False)
+            problem = core.build(blank, data, batch.rows.shape[:1], False, not chosen.reads_rows)
             choice = None if shared else core.choose(problem, planned, chosen)
             layouts.append(layout)
             results.append((problem, jax.block_until_ready(choice)))

@@ -313,6 +313,10 @@ class Smoother(ABC):
     @abstractmethod
     def prepare(self, design: Design) -> Problem: ...
 
+    def prepare_alone(self, design: Design, y: Array) -> Problem | None:
+        """For one of many curves with a design each: a problem, with its y, whose totals come cheaper."""
+        return None
+
     def outline(self, origin: Array | None) -> tuple[Self, Array]:
         """For a stream: the smoother on a basis that needs no data, and stand-in rows of x that cover it.
 

@@ -15,6 +15,7 @@ os.environ["MPLBACKEND"] = "Agg"
 import hypothesis
 import jax
 
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None

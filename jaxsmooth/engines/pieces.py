@@ -62,18 +62,27 @@ class Pieces(Basis):
     def to_scipy(self, theta: Array) -> Any:
         return to_ppoly(lambda x, deriv: self.evaluate(x, theta, deriv), self.breaks, self.degree)
 
-    def to_bspline(self, deriv: int) -> Array:
-        """The matrix from θ to the B-spline coefficients of a derivative."""
-        matrix = jnp.asarray(np.eye(self.size)[self.order :])
+    def to_bspline(self, deriv: int, thetas: Any = None) -> Array:
+        """The matrix from θ to the B-spline coefficients of a derivative, or its product with `thetas`."""
+        thetas = np.eye(self.size) if thetas is None else thetas
+        matrix = jnp.asarray(thetas[self.order :])
         for k in range(self.order, deriv, -1):
             # Summing outward from the middle keeps a far knot's size out of the other coefficients.
             count = self.size - k
             after, step = np.ogrid[: count + 1, :count]
             outward = (step < after) * 1.0 - (step < count // 2)
-            matrix = (outward * self._spans(k)[None]) @ matrix + np.eye(1, self.size, k - 1)
+            matrix = (outward * self._spans(k)[None]) @ matrix + thetas[k - 1 : k]
         for k in range(self.order + 1, deriv + 1):
             matrix = jnp.diff(matrix, axis=0) * ratio(1.0, self._spans(k))[:, None]
         return matrix
+
+    def from_bspline(self, coefficients: Array) -> Array:
+        """θ. It is accurate only where no knots nearly coincide."""
+        constants = []
+        for k in range(1, self.order + 1):
+            constants.append(coefficients[(self.size - k) // 2])
+            coefficients = jnp.diff(coefficients) * ratio(1.0, self._spans(k))
+        return jnp.append(jnp.array(constants), coefficients)
 
     def _spans(self, k: int) -> Array:
         """Differences among the coefficients of derivative k − 1, over those of derivative k."""
@@ -82,7 +91,12 @@ class Pieces(Basis):
         return (self.sequence[self.degree + 1 : -k] - self.sequence[k : self.size]) / (self.degree + 1 - k)
 
     def _inner(self, matrix: Array, deriv: int) -> Array:
-        """The cₖ inside the bounds, from a derivative's B-spline coefficients, by de Boor's blossom."""
+        """The cₖ inside the bounds, from a derivative's B-spline coefficients."""
+        reach = np.add.outer(np.arange(len(self.breaks) - 1), np.arange(self.degree - deriv + 1))
+        return self.shares(deriv) @ matrix[reach]
+
+    def shares(self, deriv: int) -> Array:
+        """On each interval, the cₖ of each B-spline that reaches it, by de Boor's blossom."""
         degree = self.degree - deriv
         first = np.arange(len(self.breaks) - 1)[:, None]
         around = self.sequence[first + deriv + np.arange(2 * degree + 2)][:, None]
@@ -94,11 +108,13 @@ class Pieces(Basis):
             shares = (right - at)[..., None] * shares[:, :, :-1] + (at - left)[..., None] * shares[:, :, 1:]
             shares *= ratio(1.0, right - left)[..., None]
         binomials = np.array([math.comb(degree, k) for k in range(degree + 1)], float)
-        return (shares[:, :, 0] * binomials[None, :, None]) @ matrix[first + np.arange(degree + 1)[None]]
+        return jnp.broadcast_to(
+            shares[:, :, 0] * binomials[None, :, None], (len(first), degree + 1, degree + 1)
+        )
 
-    def _tabulate(self, deriv: int) -> Array:
+    def _tabulate(self, deriv: int, thetas: Array | None = None) -> Array:
         breaks = self.breaks
-        inner = self._inner(self.to_bspline(deriv), deriv)
+        inner = self._inner(self.to_bspline(deriv, thetas), deriv)
         first, last = jnp.sum(breaks[1:-1] <= breaks[0]), jnp.sum(breaks[1:-1] < breaks[-1])
 
         def ends(table: Array) -> Array:
@@ -106,8 +122,8 @@ class Pieces(Basis):
 
         terms = [ends(inner)] if deriv < 2 else []
         if deriv == 0 and self.degree > 0:
-            terms.append(ends(self._inner(self.to_bspline(1), 1)) * (breaks[-1] - breaks[0]))
-        terms += [jnp.zeros((2, self.size))] * (inner.shape[1] - len(terms))
+            terms.append(ends(self._inner(self.to_bspline(1, thetas), 1)) * (breaks[-1] - breaks[0]))
+        terms += [jnp.zeros((2, inner.shape[2]))] * (inner.shape[1] - len(terms))
         outer = jnp.stack(terms, axis=1)
         return jnp.concatenate([outer[:1], inner, outer[1:]])
 
@@ -127,7 +143,7 @@ class Pieces(Basis):
         s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
         return piece, s, (x - left) * rate
 
-    def _moments(self, x: Array, weights: Array, degree: int) -> Array:
+    def moments(self, x: Array, weights: Array, degree: int) -> Array:
         """Σ w sᵈ⁻ᵏtᵏ in each piece, in chunks that fit a cache."""
 
         def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
@@ -158,18 +174,18 @@ class Pieces(Basis):
         ]
         return sum(terms[1:], terms[0])
 
-    def _piece_grams(self, design: Design) -> Array:
-        return self._moments(design.x, design.weights, 2 * self.degree)[:, _hankel(self.degree)]
+    def piece_grams(self, design: Design) -> Array:
+        return self.moments(design.x, design.weights, 2 * self.degree)[:, _hankel(self.degree)]
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self._polynomial(x, self._table(deriv))
 
     def root(self, design: Design) -> Array:
-        return (jax.vmap(_small_root)(self._piece_grams(design)) @ self.values).reshape(-1, self.size)
+        return (jax.vmap(_small_root)(self.piece_grams(design)) @ self.values).reshape(-1, self.size)
 
     def gram(self, design: Design, directions: Array) -> Array:
         table = self.values @ directions
-        return jnp.einsum("pki,pkl,plj->ij", table, self._piece_grams(design), table)
+        return jnp.einsum("pki,pkl,plj->ij", table, self.piece_grams(design), table)
 
     def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
         def terms(points: Array) -> tuple[Array, Array]:
@@ -189,12 +205,16 @@ class Pieces(Basis):
     def project(self, x: Array, values: Array) -> Array:
         if len(x) <= DENSE_ROWS:
             return super().project(x, values)
-        return jnp.einsum("pk,pki->i", self._moments(x, values, self.degree), self.values)
+        return jnp.einsum("pk,pki->i", self.moments(x, values, self.degree), self.values)
 
     def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
         if len(x) <= DENSE_ROWS:
             return super().evaluate(x, theta, deriv)
         return self._polynomial(x, self._table(deriv) @ theta)
+
+    def evaluate_one(self, x: Array, theta: Array, deriv: int) -> Array:
+        """`evaluate` without the table of every unknown, for a basis that no other curve shares."""
+        return self._polynomial(x, self._tabulate(deriv, theta[:, None])[..., 0])
 
     def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
         if len(x) <= DENSE_ROWS:

@@ -21,6 +21,11 @@ def with_auto_axes(array: Any) -> Any:
     mesh: Any = jax.typeof(array).sharding.mesh
     if AxisType.Explicit not in mesh.axis_types:
         return array
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            "The current mesh has explicit axes, which jaxsmooth cannot work under. Call it outside "
+            "jax.set_mesh, or make the mesh with axis_types=(jax.sharding.AxisType.Auto, …)."
+        )
     if isinstance(array, jax.core.Tracer):
         auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         return jax.sharding.reshard(array, NamedSharding(auto, PartitionSpec()))

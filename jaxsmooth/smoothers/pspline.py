@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxsmooth import basis
 from jaxsmooth.checks import require_count, require_name
+from jaxsmooth.engines import banded
 from jaxsmooth.engines.pieces import Pieces
 from jaxsmooth.engines.products import Spline
 from jaxsmooth.engines.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
@@ -107,6 +108,15 @@ class PSpline(Smoother):
         placed, status = self.place(design)
         pieces, penalty = placed.build()
         return diagonalize(placed, design, status, pieces, penalty, self.nullity)
+
+    def prepare_alone(self, design: Design, y: Array) -> SpectralProblem | None:
+        fits_band = self.period is None and 1 <= self._order <= self.degree <= 3
+        if not (fits_band and self.size <= min(banded.MAX_SIZE, len(y) // 2)):
+            return None
+        placed, status = self.place(design)
+        pieces: Any = placed.build()[0]
+        band = banded.difference_band if self._penalty == "difference" else banded.derivative_band
+        return banded.banded_problem(placed, design, y, status, pieces, band(pieces))
 
     def outline(self, origin: Array | None) -> tuple["PSpline", Array]:
         knots, bounds = self.knots, self.bounds
