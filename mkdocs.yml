@@ -30,6 +30,7 @@ nav:
   - Choosing: choosing.md
   - local.md
   - jax.md
+  - scaling.md
   - performance.md
   - moving.md
   - extending.md

@@ -9,7 +9,6 @@ these coordinates. Each curve measures its own conditioning, and is diagonalised
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -20,9 +19,10 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 
+from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.elimination import back_substitute, eliminate, gather_band, gather_vector, times_band
-from jaxsmooth.engines.pieces import Pieces
+from jaxsmooth.engines.pieces import Pieces, term_integrals
 from jaxsmooth.engines.spectral import BasisCurve, Response, SpectralProblem
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
 from jaxsmooth.trees import block_length, pytree, static, when
@@ -186,14 +186,16 @@ def banded_problem(
 def derivative_band(pieces: Pieces) -> Array:
     """The band of ∫(f⁽ᵒʳᵈᵉʳ⁾)²."""
     degree, order = pieces.degree, pieces.order
-    lower, steps = degree - order, np.arange(degree + 1)
-    binomials = np.array([[math.comb(d, k) for k in steps] for d in (degree, lower)], float)
-    # From the cₖ of a piece to those of its derivative in t, and then to the integrals of their products.
-    derive = np.diff(np.diag(1 / binomials[0]), order, axis=0) * binomials[1, : lower + 1, None]
-    integrals = np.array([1 / ((2 * lower + 1) * math.comb(2 * lower, k)) for k in range(2 * lower + 1)])
-    form = derive.T @ integrals[np.add.outer(steps, steps)[: lower + 1, : lower + 1]] @ derive
-    scale = math.perm(degree, order) ** 2 * jnp.diff(pieces.breaks) ** (1 - 2 * order)
-    return gather_band(jnp.moveaxis(pieces.shares(0), 0, -1), form[:, :, None] * scale[None, None])
+    # The derivative comes from differences of coefficients. Those of the cₖ would cancel on a short piece.
+    derived: Any = np.eye(degree + 1)[:, :, None]
+    for k in range(1, order + 1):
+        reach = np.add.outer(np.arange(degree + 1 - k), np.arange(len(pieces.breaks) - 1))
+        derived = (derived[1:] - derived[:-1]) * ratio(1.0, pieces.spans(k))[reach][:, None]
+    shares = jnp.moveaxis(pieces.shares(order), 0, -1)
+    terms: Any = sum(shares[:, k, None] * derived[None, k] for k in range(len(derived)))
+    return gather_band(
+        terms, term_integrals(degree - order)[:, :, None] * jnp.diff(pieces.breaks)[None, None]
+    )
 
 
 def difference_band(pieces: Pieces) -> Array:

@@ -25,7 +25,7 @@ def eliminate(a: Array, first: Array, b: Array, second: Array, border: Array, co
     inner = [*range(width), *range(width + 1, last + 1)]
     pairs = [(i, j) for i in inner for j in inner if i <= j]
 
-    def step(state: tuple, row: tuple) -> tuple[tuple, Any]:
+    def step(state: Any, row: Any) -> tuple[Any, Any]:
         owed, product = state  # what the rows so far have taken from later entries
         entries = [a * one + b * other for one, other in zip(*row[:2], strict=True)] + row[2]
         entries = [entry - owed[0, j] if (0, j) in owed else entry for j, entry in enumerate(entries)]
@@ -87,13 +87,13 @@ def times_band(band: Array, columns: Array) -> Array:
 def gather_band(shares: Array, forms: Array) -> Array:
     """The band of Σ SᵀFS, where each piece's S and F, along the last axis, start one row further down."""
     # Sums written out fuse into one loop, where a reduction would first store every product.
-    width = len(shares)
-    right: Any = sum(forms[:, k, None] * shares[None, k] for k in range(width))
-    local: Any = sum(shares[k, :, None] * right[k, None] for k in range(width))
+    terms, width = range(len(shares)), shares.shape[1]
+    right: Any = sum(forms[:, k, None] * shares[None, k] for k in terms)
+    local: Any = sum(shares[k, :, None] * right[k, None] for k in terms)
     diagonals = [
         sum(jnp.pad(local[i, i + k], (i, width - 1 - i)) for i in range(width - k)) for k in range(width)
     ]
-    return jnp.stack(diagonals, axis=1)  # type: ignore[arg-type]
+    return jnp.stack(diagonals, axis=1)
 
 
 def gather_vector(shares: Array, vectors: Array) -> Any:

@@ -71,9 +71,9 @@ class Pieces(Basis):
             count = self.size - k
             after, step = np.ogrid[: count + 1, :count]
             outward = (step < after) * 1.0 - (step < count // 2)
-            matrix = (outward * self._spans(k)[None]) @ matrix + thetas[k - 1 : k]
+            matrix = (outward * self.spans(k)[None]) @ matrix + thetas[k - 1 : k]
         for k in range(self.order + 1, deriv + 1):
-            matrix = jnp.diff(matrix, axis=0) * ratio(1.0, self._spans(k))[:, None]
+            matrix = jnp.diff(matrix, axis=0) * ratio(1.0, self.spans(k))[:, None]
         return matrix
 
     def from_bspline(self, coefficients: Array) -> Array:
@@ -81,10 +81,10 @@ class Pieces(Basis):
         constants = []
         for k in range(1, self.order + 1):
             constants.append(coefficients[(self.size - k) // 2])
-            coefficients = jnp.diff(coefficients) * ratio(1.0, self._spans(k))
+            coefficients = jnp.diff(coefficients) * ratio(1.0, self.spans(k))
         return jnp.append(jnp.array(constants), coefficients)
 
-    def _spans(self, k: int) -> Array:
+    def spans(self, k: int) -> Array:
         """Differences among the coefficients of derivative k − 1, over those of derivative k."""
         if k > self.degree:
             return jnp.ones(self.size - k)
@@ -228,13 +228,16 @@ class Pieces(Basis):
         """∫(f⁽ᵒʳᵈᵉʳ⁾)² as a matrix in the penalised unknowns."""
         degree = self.degree - self.order
         table = self._inner(jnp.eye(self.size - self.order), self.order)
-        integrals = np.array(
-            [1 / ((2 * degree + 1) * math.comb(2 * degree, k)) for k in range(2 * degree + 1)]
-        )
-        weighted = jnp.diff(self.breaks)[:, None, None] * (integrals[_hankel(degree)][None] @ table)
+        weighted = jnp.diff(self.breaks)[:, None, None] * (term_integrals(degree)[None] @ table)
         matrix = jnp.einsum("pki,pkj->ij", table, weighted)
         # Among coinciding knots a B-spline vanishes. Any penalty then holds its idle unknown at 0.
         return matrix + jnp.diag(jnp.diag(matrix) == 0)
+
+
+def term_integrals(degree: int) -> np.ndarray:
+    """The integrals, over 0 ≤ t ≤ 1, of the products of the terms sᵈ⁻ᵏtᵏ."""
+    integrals = np.array([1 / ((2 * degree + 1) * math.comb(2 * degree, k)) for k in range(2 * degree + 1)])
+    return integrals[_hankel(degree)]
 
 
 def _small_root(gram: Array) -> Array:
