@@ -2,10 +2,7 @@ site_name: jaxsmooth
 site_description: Nonparametric regression with linear smoothers, in JAX
 strict: true
 theme:
-  name: material
-  font: false
-  features: [content.code.copy]
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+  name: readthedocs
 plugins:
   - search
   - mkdocstrings:
@@ -28,10 +25,13 @@ nav:
   - data.md
   - plots.md
   - Choosing: choosing.md
+  - uncertainty.md
+  - errors.md
+  - several-penalties.md
   - local.md
   - jax.md
   - scaling.md
-  - performance.md
+  - Performance: performance.md
   - moving.md
   - extending.md
   - troubleshooting.md

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsmooth as js
 from jaxsmooth.inputs.dates import Times, from_days, to_days
-from jaxsmooth.inputs.labels import in_days, read_labelled
+from jaxsmooth.inputs.labels import in_days, read_labelled, read_new_x
 
 _TIMES, _ACCEL = js.datasets.mcycle()
 X, Y = np.round(5 * _TIMES), np.round(_ACCEL)  # whole numbers, which every type holds exactly
@@ -182,11 +182,18 @@ def test_an_additive_model_matches_columns_by_name():
     for new in (frame, pl.from_pandas(frame[["other", "day"]]), frame[["day", "other"]].to_numpy()):
         assert_array_equal(fit.predict(new), expected)
     assert fit.predict([DATES[0], 0]) == expected[0]
+    assert fit.predict(frame.iloc[0, ::-1]) == expected[0]
     assert "a Linear in other" in repr(fit.terms[1])
     assert fit.terms[0].labels.x[0].kind == "dates"
     with pytest.raises(TypeError, match="numbers in column 0"):
         fit.predict(np.ones((2, 2)))
     assert_array_equal(pickle.loads(pickle.dumps(fit)).predict(frame), expected)
+
+
+def test_terms_of_one_variable_take_its_values():
+    labels = read_labelled(FRAME[["day", "day"]], Y, js.Additive)[0]
+    for new in (DATES[:2], FRAME.day[:2], FRAME[:2]):
+        assert_array_equal(read_new_x(new, labels, matrix=True), [[DAYS[0]] * 2, [DAYS[1]] * 2])
 
 
 def test_groups_keep_dates_and_names():

@@ -88,7 +88,8 @@ def read_x(values: Any, smoother: Smoother) -> Any:
         x = x[:, 0]
     if x.ndim != smoother.x_ndim:
         remedy = (
-            "one variable, of shape (n,). For curves that each have their own x, use jax.vmap."
+            "one variable, of shape (n,). For several predictors, use Additive([PSpline(), …]) with a term "
+            "for each column. For curves that each have their own x, use fit_groups or jax.vmap."
             if smoother.x_ndim == 1
             else "a matrix with a row for each observation."
         )

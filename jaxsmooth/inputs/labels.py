@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxsmooth.errors import AR1
-from jaxsmooth.inputs.arrays import as_floats
+from jaxsmooth.inputs.arrays import as_floats, namespace
 from jaxsmooth.inputs.dates import DURATIONS, NUMBERS, find_times, is_pandas, to_days
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import Several, map_fields
@@ -208,6 +208,19 @@ def _require_slight(values: np.ndarray, lost: np.ndarray, name: str) -> None:
 def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -> Any:
     """New points as numbers. A frame's columns are matched by name, and their kinds must be the fit's."""
     wanted, columns = [variable.name for variable in labels.x], _columns(values)
+    if matrix and is_pandas(values, "Series") and any(wanted) and set(wanted) <= set(map(str, values.index)):
+        return read_new_x(values.to_frame().T, labels, matrix, name)[0]  # one row of a frame
+    if (
+        matrix
+        and not columns
+        and len(wanted) > 1
+        and wanted[0]
+        and len(set(wanted)) == 1
+        and np.ndim(values) < 2
+    ):
+        # Every term, such as a trend and a season, is of one variable, and these are its values.
+        column = read_new_x(values, labels.of_columns(0), False, name)
+        return namespace(column).stack([column] * len(wanted), axis=-1)
     held = [name_of(column) for column in columns]
     if columns and any(wanted) and held != wanted and (matrix or len(held) > 1):
         if missing := [column for column in wanted if column not in held]:
