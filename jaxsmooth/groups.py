@@ -109,6 +109,10 @@ class GroupFits(Mapping):
     def status(self) -> Array:
         return self._by_label(lambda fits: fits.status)
 
+    @property
+    def at_bound(self) -> Array:
+        return self._by_label(lambda fits: fits.at_bound)
+
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """Every group's curve or derivative at the same points, with a row for each label."""
         return self._by_label(lambda fits: fits.predict(x_new, deriv))
@@ -138,7 +142,7 @@ class GroupFits(Mapping):
         return curves_frame(self, self._parts[0][1], x_new, (deriv, level, kind), self._name, self.labels)
 
     def summary(self) -> Any:
-        """A pandas frame of each group's `n`, `df`, `sigma` and `status`."""
+        """A pandas frame of each group's `n`, `df`, `sigma`, `at_bound` and `status`."""
         from jaxsmooth.tables import groups_frame
 
         return groups_frame(self, self._name)

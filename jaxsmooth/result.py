@@ -339,6 +339,10 @@ class Fit(Views):
             else f"  {'σ̂':<11}{span(np.sqrt(self.sigma2))}",
             f"  {'at bound':<10}{ended if bound_count else 'no'}",
         ]
+        for j, term in enumerate(self.terms if hasattr(smoother, "terms") else ()):
+            name = " × ".join(variable.name for variable in term.labels.x if variable.name)
+            kind = type(term.problem.smoother).__name__ + f" in {name}" * bool(name)
+            lines.append(f"  term {j:<5}df {span(term.df)}, a {kind}")
         _, gain, kept = self.notes
         if gain is not None:
             lines.append(

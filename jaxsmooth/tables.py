@@ -52,6 +52,7 @@ def curves_frame(source: Any, like: Fit, x_new: Any, options: tuple, key: str | 
 def groups_frame(fits: Any, name: str) -> Any:
     pandas = load("pandas", extra="pandas")
     columns = {"n": np.asarray(fits.n), "df": np.asarray(fits.df), "sigma": np.sqrt(fits.sigma2)}
+    columns["at_bound"] = np.asarray(fits.at_bound)
     status = [Status(code).name for code in np.asarray(fits.status)]
     index = pandas.Index(fits.labels, name=name, tupleize_cols=False)
     return pandas.DataFrame(columns | {"status": status}, index)
@@ -79,8 +80,9 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
             )
         if not np.array_equal(_observations(fit), _observations(listed[0])):
             raise ValueError(
-                f"Fits 0 and {i} differ in y, their weights, the rows left out or the errors' correlation, "
-                "so their scores do not compare. Fit them to the same rows."
+                f"Fits 0 and {i} (n = {listed[0].n} and {fit.n}) differ in y, weights, missing rows or "
+                "correlation, so their scores do not compare. "
+                "Drop incomplete rows first, and fit the rest alike."
             )
     names = (
         fits if isinstance(fits, Mapping) else [f"{type(f.smoother).__name__}, {f.method}" for f in listed]

@@ -55,9 +55,7 @@ class Term(Fit):
         return self._whole[index].terms[self.index]
 
     def __repr__(self) -> str:
-        names = "".join(f" in {variable.name}" for variable in self.labels.x[:1] if variable.name)
-        names += "".join(f" and {variable.name}" for variable in self.labels.x[1:] if variable.name)
-        return f"Term {self.index}, a {type(self.problem.smoother).__name__}{names}, of:\n{self._whole!r}"
+        return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self._whole!r}"
 
 
 def _df(problem: Problem, value: Array) -> Array:

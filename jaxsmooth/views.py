@@ -18,7 +18,8 @@ class Views:
     ) -> Any:
         """A pandas frame of x, `estimate`, `se`, `lower` and `upper`, by default at the data's own x.
 
-        A batch comes in long form, with a `curve` column. The arguments are those of `band`.
+        A batch comes in long form, with a `curve` column. The arguments are those of `band`. The band
+        allows for bias and changing noise, which `se` does not, so it is not estimate ± 1.96 se.
         """
         from jaxsmooth.tables import fit_frame
 

@@ -202,6 +202,11 @@ def test_groups_keep_dates_and_names():
     odd = js.fit(DAYS[1::2], Y[1::2], js.SmoothingSpline(lam=1e3))
     assert_allclose(fits.predict(DATES)[1], odd.predict(DAYS), atol=1e-9)
     assert fits.summary().loc["odd", "df"] == pytest.approx(float(odd.df))
+    table = fits.to_frame(DATES[::50])
+    assert list(table.side) == ["even"] * 3 + ["odd"] * 3
+    assert_array_equal(table.day[3:], DATES[::50])
+    assert_allclose(table.se[3:], odd.se(DAYS[::50]))
+    assert fits.plot(kind=None).get_xlabel() == "day"
     with pytest.raises(ValueError, match="indexes of `x` and `groups`"):
         js.fit_groups(frame.day, frame.accel, frame.side[::-1])
 

@@ -46,6 +46,16 @@ def test_dates_get_a_date_axis_and_names_stay_text():
     assert ticks["Mar-02"] == mdates.date2num(pd.Timestamp("2024-03-02", tz="Asia/Tokyo"))
 
 
+def test_a_periodic_curve_is_folded_and_outliers_are_marked():
+    x = np.arange(200) / 9.7
+    y = np.sin(2 * np.pi * x) + np.random.default_rng(0).uniform(-0.1, 0.1, 200) + 5 * (np.arange(200) == 50)
+    fit = js.fit(x[::-1], y[::-1], js.PSpline(lam=1e-3, knots=8, period=1.0), errors=js.Robust())
+    curve, points, marks = fit.plot(kind=None).lines
+    assert_allclose(curve.get_ydata(), np.sin(2 * np.pi * curve.get_xdata()), atol=0.1)
+    assert points.get_xdata().max() <= 1
+    assert_allclose(marks.get_xydata(), [[x[50] % 1, y[50]]])
+
+
 def test_the_criterion_marks_the_choice_and_the_descent():
     fit = js.fit(X, Y, js.PSpline(), criterion="gcv", search=js.Descent(start=1e4))
     ax = fit.plot_criterion()

@@ -63,5 +63,5 @@ def on_axis(axis: Any, values: Any, labels: Labels, column: int = 0, count: int 
 
 def scatter(ax: Any, x: Any, y: Any, **style: Any) -> None:
     crowded = len(x) > CROWD
-    style = {"color": "0.7" if crowded else "0.5", "markersize": 5 if len(x) <= 500 else 2} | style
+    style = {"color": "0.7" if crowded else "0.5", "markersize": 5 if len(x) <= 500 else 3} | style
     ax.plot(x, y, "," if crowded else ".", markeredgewidth=0, rasterized=crowded, zorder=0.9, **style)

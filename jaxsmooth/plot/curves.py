@@ -69,7 +69,7 @@ def draw_several(
     x = on_axis(ax.xaxis, grid, labels)
     for (batch, count), (low, high) in zip(batches, ends, strict=True):
         curves = np.where((low <= grid) & (grid <= high), batch.in_days.predict(grid, deriv), np.nan)
-        ax.plot(x, curves[:count].T, color="C0", linewidth=0.8, alpha=max(0.05, 2 / len(names) ** 0.5))
+        ax.plot(x, curves[:count].T, color="C0", linewidth=0.8, alpha=max(0.05, 3 / len(names) ** 0.5))
     return ax
 
 
@@ -92,11 +92,21 @@ def _grid(fit: Fit, x: np.ndarray) -> np.ndarray:
     return np.union1d(quantiles, np.linspace(x.min(), x.max(), len(shares)))
 
 
+def _folding(smoother: Any, x: np.ndarray, axis: Any, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """A map of x on to its first period, if it spans many: too many to see, or for a grid to follow."""
+    period = getattr(smoother, "period", None)
+    if period is None or not len(x) or not np.ptp(x) > 3 * period:
+        return lambda values: values
+    name_axis(axis, f"{name}, folded on one period")
+    return lambda values: x.min() + (values - x.min()) % float(period)
+
+
 def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, name: Any = None) -> Any:
     design, plain = fit.problem.design, fit.in_days
     live = np.asarray(design.weights) > 0
     x, y = np.asarray(design.x)[live], np.asarray(fit.problem.y)[live]
-    grid = _grid(fit, x if len(x) else np.asarray(design.x))
+    fold = _folding(fit.problem.smoother, x, ax.xaxis, fit.labels.x_names(1)[0])
+    grid = _grid(fit, fold(x) if len(x) else np.asarray(design.x))  # a stream keeps only its ends
     along = on_axis(ax.xaxis, grid, fit.labels)
     label = f"{type(fit.problem.smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
     (line,) = ax.plot(along, plain.predict(grid, deriv), linewidth=1.8, label=label)
@@ -109,8 +119,8 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
         y = np.add(np.asarray(fit.fitted), np.asarray(fit.residuals))[live[: fit.layout.size]]
     if deriv == 0:
         style = {} if name is None else {"color": line.get_color(), "alpha": 0.5}
-        scatter(ax, on_axis(ax.xaxis, x, fit.labels), y, **style)
-        _mark_set_aside(fit, ax, lambda rows: on_axis(ax.xaxis, own_x(fit)[rows], fit.labels))
+        scatter(ax, on_axis(ax.xaxis, fold(x), fit.labels), y, **style)
+        _mark_set_aside(fit, ax, lambda rows: on_axis(ax.xaxis, fold(own_x(fit)[rows]), fit.labels))
     else:
         ax.axhline(0, color="0.5", linewidth=0.8, zorder=0)
     name_axis(ax.yaxis, _quantity(fit.labels, quantity, deriv))
@@ -139,7 +149,10 @@ def _draw_surface(fit: Fit, ax: Any, deriv: Any) -> None:
     """Contours over the first two variables, with any third at its median."""
     design = fit.problem.design
     live = np.asarray(design.weights) > 0
-    x = np.asarray(design.x)[live if live.any() else slice(None)]
+    x = np.array(design.x)[live if live.any() else slice(None)]
+    names, margins = fit.labels.x_names(x.shape[1]), fit.smoother.margins
+    for j, axis in enumerate((ax.xaxis, ax.yaxis)):
+        x[:, j] = _folding(margins[j], x[:, j].copy(), axis, names[j])(x[:, j])
     grid = np.meshgrid(*np.linspace(x.min(axis=0), x.max(axis=0), 64).T[:2])
     held = np.median(x[:, 2:], axis=0)
     heights = np.asarray(fit.in_days.predict(np.stack(np.broadcast_arrays(*grid, *held), axis=-1), deriv))
@@ -151,7 +164,7 @@ def _draw_surface(fit: Fit, ax: Any, deriv: Any) -> None:
 
     title = f"effect on {fit.labels.y_name}" if isinstance(fit, Term) else fit.labels.y_name
     title = title if deriv == 0 else f"derivative {deriv} of {title}"
-    title += "".join(f" at the median {fit.labels.x_names(3)[2]}" for _ in held)
+    title += "".join(f" at the median {names[2]}" for _ in held)
     ax.figure.colorbar(ax.contourf(*placed(grid), heights, levels=15), ax=ax, label=as_text(title))
     if len(x) <= CROWD and live.any():
         ax.plot(*placed(x.T), ".", color="white", markersize=2)

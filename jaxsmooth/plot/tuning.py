@@ -65,25 +65,25 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
         if against == "df":
             ax.xaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), minor_formatter=plt.NullFormatter())
             ax.xaxis.set_major_formatter("{x:g}")
-    if curves:
-        _show_dip(
-            ax, np.concatenate([heights for _, heights in curves]), scores if descended else np.zeros(0)
-        )
+    _show_dip(ax, [heights for _, heights in curves], scores if descended else np.zeros(0))
     name_axis(ax.xaxis, "df" if against == "df" else smoother.tuned.replace("lam", "λ"))
     name_axis(ax.yaxis, str(name))
     ax.legend(edgecolor="none", framealpha=1)
     return ax
 
 
-def _show_dip(ax: Any, scores: np.ndarray, visited: np.ndarray) -> None:
-    """Cut off scores that blow up towards interpolation, which would flatten the minimum."""
-    scores = scores[np.isfinite(scores)]
-    if (
-        len(scores)
-        and scores.max() - scores.min() > 10 * (rise := np.quantile(scores, 0.8) - scores.min()) > 0
-    ):
-        top = np.max(visited, where=np.isfinite(visited), initial=scores.min() + 2 * rise)
-        ax.set_ylim(scores.min() - 0.05 * (top - scores.min()), top + 0.05 * (top - scores.min()))
+def _show_dip(ax: Any, curves: list[np.ndarray], visited: np.ndarray) -> None:
+    """Cut off the highest scores, which would flatten the minimum."""
+    curves = [scores[np.isfinite(scores)] for scores in curves if np.isfinite(scores).any()]
+    if not curves:
+        return
+    scores = np.concatenate(curves)
+    least, lower_end = scores.min(), max(min(curve[0], curve[-1]) for curve in curves)
+    rise = np.quantile(scores, 0.8) - least
+    rise = lower_end - least if lower_end - least > 1e-3 * rise else rise
+    top = np.max(visited, where=np.isfinite(visited), initial=least + 4 * rise)
+    if least < top < scores.max():
+        ax.set_ylim(least - 0.05 * (top - least), top + 0.05 * (top - least))
 
 
 @jax.jit
