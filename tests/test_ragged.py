@@ -40,6 +40,7 @@ def test_each_curve_gets_the_fit_that_it_gets_alone(seed):
         assert_allclose(np.asarray(batch.fitted)[i], alone.fitted, atol=1e-7, rtol=1e-9)
         assert_allclose(np.asarray(batch.df)[i], alone.df, rtol=1e-6)
         assert_allclose(np.asarray(batch.path.values)[i], alone.path.values, rtol=1e-6)
+        assert_allclose(np.asarray(batch.path.scores)[i], alone.path.scores, rtol=1e-6)
 
 
 def test_other_penalties_and_derivatives():

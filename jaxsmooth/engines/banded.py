@@ -43,6 +43,8 @@ class System(NamedTuple):
     mean: Array
     scales: Array  # what BᵀWB and P were divided by
     base: Array  # the log-determinant at λ = ∞
+    whole: tuple[Array, ...]  # the two bands, BᵀWr and rᵀWr, with no border
+    shift: Array  # what the change to the border's coordinates adds to a log-determinant
     trusted: Array
 
     def mixed(self, lam: Array) -> tuple[Array, Array]:
@@ -54,6 +56,13 @@ class System(NamedTuple):
         a, b = self.mixed(lam)
         found = eliminate(a, self.gram, b, self.penalty, self.border, self.corner)
         return found.rest * self.scales[0], found.log_det - len(self.gram) * jnp.log(b) - self.base
+
+    def quick_likelihood(self, lam: Array) -> tuple[Array, Array]:
+        """The same with no border: half the work, but only about six digits at the largest λ of a scan."""
+        (a, b), (gram, penalty, *rest) = self.mixed(lam), self.whole
+        found, order = eliminate(a, gram, b, penalty, *rest), self.null.shape[1]
+        log_det = found.log_det + self.shift - order * jnp.log(a) - (len(gram) - order) * jnp.log(b)
+        return found.rest * self.scales[0], log_det - self.base
 
     def coefficients(self, lam: Array) -> Array:
         """Those of the B-splines, for r."""
@@ -68,6 +77,7 @@ class BandedProblem(SpectralProblem):
 
     system: System
     is_frozen: bool = static(default=False)
+    is_quick: bool = static(default=False)
 
     def _whole(self) -> Problem:
         """The usual problem, for derivatives in the data and for whatever needs more than a solve."""
@@ -88,7 +98,8 @@ class BandedProblem(SpectralProblem):
 
     def _totals(self, value: Array) -> Totals:
         lam = self._finite(value)
-        (squares, log_det), slopes = jax.jvp(self.system.likelihood, (lam,), (lam,))
+        likelihood = self.system.quick_likelihood if self.is_quick else self.system.likelihood
+        (squares, log_det), slopes = jax.jvp(likelihood, (lam,), (lam,))
         log_det = jnp.where(value == 0, jnp.inf, log_det)
         banded = Totals(squares - slopes[0], self.limits[0] - slopes[1], squares, log_det)
         return self._either(banded, SpectralProblem.totals(self, value))
@@ -122,6 +133,9 @@ class BandedProblem(SpectralProblem):
 
     def frozen(self) -> Self:
         return dataclasses.replace(stop_gradient(self), is_frozen=True)
+
+    def for_scan(self) -> Self:
+        return dataclasses.replace(self, is_quick=True)
 
     @property
     def block_size(self) -> int:
@@ -222,7 +236,8 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
     rows = jnp.sum(null[:, :, None] * border[:, None], axis=0)
     corner = jnp.vstack([rows, jnp.append(rows[:, -1], squares)])
 
-    kept = ~np.isin(np.arange(size + pieces.degree), np.linspace(0, size - 1, order).round())
+    replaced = np.linspace(0, size - 1, order).round().astype(int)
+    kept = ~np.isin(np.arange(size + pieces.degree), replaced)
     mask = kept[:size, None] & kept[np.add.outer(np.arange(size), np.arange(pieces.degree + 1))]
     diagonal = np.arange(pieces.degree + 1)[None] == 0
     bordered = (gram * mask, jnp.where(mask, penalty, diagonal), border * kept[:size, None], corner)
@@ -254,7 +269,9 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
         & (jnp.sum(jnp.abs(logs - jnp.log(scales)[:, None])) < 250)  # no product of pivots can overflow
     )
     # A harmless system in its place keeps NaN out of the derivatives in λ.
-    usable = (*bordered, null, mean, scales, log_dets[0])
-    spare = (diagonal, diagonal, 0, jnp.eye(order + 1), 0, 0, 1, 0)
-    system = System(*(jnp.where(trusted, *pair) for pair in zip(usable, spare, strict=True)), trusted)  # type: ignore[call-arg]
+    whole = (gram, penalty, products[:, None], squares[None, None])
+    shift = 2 * jnp.log(jnp.abs(jnp.linalg.det(jnp.eye(3).at[:order, :order].set(null[replaced]))))
+    usable = System(*bordered, null, mean, scales, log_dets[0], whole, shift, trusted)
+    spare: Any = (diagonal, diagonal, 0, jnp.eye(order + 1), 0, 0, 1, 0, (diagonal, diagonal, 0, 1), 0, False)
+    system = jax.tree.map(lambda *pair: jnp.where(trusted, *pair), usable, System(*spare))
     return system, jnp.stack([1 / traces[1], traces[0]]) * (scales[0] / scales[1])
