@@ -77,7 +77,7 @@ def outlying() -> None:
     def error(name, errors, x, y):
         return jnp.mean((js.fit(x, y, SMOOTHERS[name], errors=errors).fitted - sine(x)) ** 2)
 
-    for name in SMOOTHERS:
+    for name in SPLINES:
         plain, robust = (each_set(partial(error, name, errors)) for errors in (None, js.Robust()))
         ratios = [
             f"{title} {np.sqrt(robust(x, y).mean() / plain(x, clean).mean()):.3f}"

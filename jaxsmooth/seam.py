@@ -277,6 +277,11 @@ class Problem(ABC):
         return 64
 
     @property
+    def scan_step(self) -> float:
+        """If finite, a scan takes up to four times as many values to keep its log steps below this."""
+        return math.inf
+
+    @property
     def block_size(self) -> int:
         """The number of values to score side by side, to bound the memory in use."""
         return block_length(self.design.weights.shape[-1])

@@ -134,7 +134,7 @@ def hard_data(seed, n):
 @pytest.mark.parametrize("criterion", ["reml", "gcv", "cv", "aicc"])
 def test_the_search_is_no_worse_than_a_fine_grid(criterion):
     for seed in range(int(os.environ.get("JAXSMOOTH_TEST_SETS", 16))):
-        x, y = hard_data(seed, 20 + 37 * seed % 101)
+        x, y = hard_data(seed, 20 + 37 * seed % 237)
         fit = js.fit(x, y, criterion=criterion)
         grid = np.geomspace(*np.asarray(fit.path.values)[[0, -1]], 2000)
         best = np.min(getattr(js, criterion)(fit.problem, grid))

@@ -280,8 +280,13 @@ class StateSpaceProblem(Problem):
 
     @property
     def scan_size(self) -> int:
+        return 27 if self.design.weights.shape[-1] <= _LARGE else 21
+
+    @property
+    def scan_step(self) -> float:
+        """Near-ties stretch the range. On more data the dips are wider, and a score is dearer."""
         rows = self.design.weights.shape[-1]
-        return 72 if rows <= 256 else 27 if rows <= _LARGE else 21
+        return 0.6 if rows <= 256 else 1.5 if rows <= _LARGE else 3.6
 
     @property
     def _side_by_side(self) -> int:

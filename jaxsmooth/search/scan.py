@@ -7,6 +7,7 @@ no derivative, and scores its points side by side.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -41,6 +42,7 @@ _TO_POWERS = np.stack(
 ) @ np.linalg.inv(np.vander(_NODES))
 _WIDEST_STEP = 0.27  # scores vary on a scale of 1 in the log value, so one stencil usually suffices
 _MAX_STENCILS = 40
+_MAX_ROUNDS = 4
 
 
 @pytree
@@ -58,8 +60,7 @@ class Scan(Search):
             rough, smooth = log_range(frozen, is_last)
             if frozen.first_scan_df < math.inf:
                 rough = jnp.where(is_last, rough, frozen.log_guess(df))
-            grid = jnp.linspace(smooth, rough, frozen.scan_size)
-            return Path(grid, score(grid, frozen.for_scan()))
+            return _scan(partial(score, problem=frozen.for_scan()), smooth, rough, frozen)
 
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
@@ -71,6 +72,22 @@ class Scan(Search):
             at_bound=at_bound,
             path=Path(jnp.exp(grid), scores),
         )
+
+
+def _scan(score: Callable[[Array], Array], smooth: Array, rough: Array, problem: Problem) -> Path:
+    """Scores at equal steps, in as many rounds as the range needs. The last entry fills the unused rounds."""
+    size = problem.scan_size
+    if problem.scan_step == math.inf:
+        grid = jnp.linspace(smooth, rough, size)
+        return Path(grid, score(grid))
+    rounds = jnp.clip(
+        jnp.ceil(jnp.abs(rough - smooth) / problem.scan_step / size).astype(int), 1, _MAX_ROUNDS
+    )
+    places = jnp.minimum(jnp.arange(_MAX_ROUNDS * size), rounds * size - 1)
+    grid = smooth + (rough - smooth) * (places / places[-1])
+    blocks = grid.reshape(_MAX_ROUNDS, size)
+    scores = jax.lax.fori_loop(0, rounds, lambda i, s: s.at[i].set(score(blocks[i])), jnp.zeros_like(blocks))
+    return Path(grid, scores.ravel()[places])
 
 
 def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> tuple[Array, ...]:
