@@ -17,7 +17,7 @@ from jaxsmooth.errors import Notes
 from jaxsmooth.inference import bands
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.data import Layout, read_point_weights, read_points
-from jaxsmooth.inputs.labels import UNLABELLED, Labels, read_new_x
+from jaxsmooth.inputs.labels import UNLABELLED, Labels, read_new_x, require_aligned
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Choice, Path
 from jaxsmooth.status import Status
@@ -271,6 +271,7 @@ class Fit(Views):
             )
         if kind == "prediction" and known and sigma is None:
             raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
+        require_aligned(x_new=x_new, weights=weights)
         points, _, shape = self._points(x_new, deriv)
         weights = read_point_weights(1.0 if given is None else given, name, shape, len(points)) ** (
             -2 if known else 1

@@ -141,6 +141,11 @@ REFUSED = {
     "indexes of `y` and `weights`": lambda: js.fit(X, FRAME[["accel"]], weights=FRAME.time[::-1]),
     "indexes of `x` and `y`": lambda: js.fit(FRAME.time, [FRAME.accel, FRAME.accel[::-1]]),
     "has the columns": lambda: js.fit(X, FRAME[["accel", "twice"]], weights=FRAME[["twice", "accel"]].abs()),
+    "indexes of `x_new` and `weights`": lambda: js.fit(X, Y).band(
+        FRAME.time, kind="prediction", weights=FRAME.time[::-1]
+    ),
+    "frame `y` has 2 rows": lambda: js.fit(X, pd.DataFrame([Y, Y])),
+    "collect": lambda: js.fit(pl.LazyFrame({"time": X}), Y),
     "no column 'time'": lambda: js.fit(FRAME.time, Y).predict(FRAME[["day", "accel"]]),
     "do not compare": lambda: js.compare([js.fit(X, Y), js.fit(X, Y, weights=~GAP)]),
 }

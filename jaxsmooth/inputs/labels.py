@@ -88,6 +88,8 @@ def read_labelled(
     x: Any, y: Any, smoother: Any, exact: bool = True, **others: Any
 ) -> tuple[Labels, Any, Any, tuple]:
     """The labels, and x, y and the other columns with frames as batches and dates as days."""
+    if all(map(_is_plain, (x, y, *others.values()))):
+        return UNLABELLED, x, y, tuple(others.values())
     require_aligned(x=x, y=y, **others)
     x, variables = _read_columns(x, "x", getattr(smoother, "x_ndim", 1) == 2, exact)
     names = [name_of(column) for column in _columns(y) or [y]]
@@ -97,11 +99,20 @@ def read_labelled(
             raise ValueError(
                 f"`{argument}` has the columns {own}, but `y` has {names}. Give them the same ones, in order."
             )
+    if len(names) > 1 and np.shape(x)[:1] != (len(y),):
+        raise ValueError(
+            f"The frame `y` has {len(y)} rows, but `x` has shape {np.shape(x)}. Give a row for each x."
+        )
     labels = Labels(
         x=variables if any(variable != Variable() for variable in variables) else (),
         y=tuple(name or "y" for name in names) if any(names) else (),
     )
     return labels, x, _as_curves(y, "y"), tuple(_as_curves(others[name], name) for name in others)
+
+
+def _is_plain(values: Any) -> bool:
+    """Whether there is nothing to read, which spares a small fit the time of looking."""
+    return values is None or (isinstance(values, np.ndarray | jax.Array) and values.dtype.kind == "f")
 
 
 def require_aligned(**arguments: Any) -> None:
@@ -140,6 +151,8 @@ def _has_index(values: Any = None) -> bool:
 
 def _columns(values: Any) -> list:
     """The columns of a pandas or Polars frame, and none of anything else."""
+    if type(values).__name__ == "LazyFrame":
+        raise TypeError("A LazyFrame holds no values yet. Call .collect() on it first.")
     if is_pandas(values, "DataFrame"):
         return [column for _, column in values.items()]
     return values.get_columns() if hasattr(values, "get_columns") else []
@@ -207,6 +220,8 @@ def _require_slight(values: np.ndarray, lost: np.ndarray, name: str) -> None:
 
 def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -> Any:
     """New points as numbers. A frame's columns are matched by name, and their kinds must be the fit's."""
+    if _is_plain(values) and not labels.x:
+        return values
     wanted, columns = [variable.name for variable in labels.x], _columns(values)
     if matrix and is_pandas(values, "Series") and any(wanted) and set(wanted) <= set(map(str, values.index)):
         return read_new_x(values.to_frame().T, labels, matrix, name)[0]  # one row of a frame
