@@ -14,12 +14,14 @@ from jax.typing import ArrayLike
 from jaxsmooth import core
 from jaxsmooth.checks import require_x64
 from jaxsmooth.criteria import Score
-from jaxsmooth.fitting import DEFAULT, read_options, report, require_one_curve
+from jaxsmooth.fitting import DEFAULT
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.data import check_rows
 from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, read_labels, trimmed
 from jaxsmooth.inputs.labels import in_days, name_of, read_labelled, require_aligned
+from jaxsmooth.options import read_options, require_one_curve
 from jaxsmooth.pooling import choose_shared
+from jaxsmooth.preparing import report
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Smoother

@@ -13,10 +13,11 @@ from jaxsmooth import core
 from jaxsmooth.checks import require_x64
 from jaxsmooth.criteria import CRITERIA, Score
 from jaxsmooth.engines import summed
-from jaxsmooth.fitting import read_options, report, require_one_curve
 from jaxsmooth.inputs.arrays import is_traced, read_smoother
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
 from jaxsmooth.inputs.labels import UNLABELLED, Labels, in_days
+from jaxsmooth.options import read_options, require_one_curve
+from jaxsmooth.preparing import report
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Smoother

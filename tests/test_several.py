@@ -93,7 +93,7 @@ def test_terms_have_derivatives(mixed):
 
 def test_each_term_is_drawn(mixed):
     axes = mixed.plot()
-    points, curve = axes[3].lines[:2]
+    curve, points = axes[3].lines[:2]
     assert_allclose(points.get_ydata(), mixed.terms[3].fitted + mixed.residuals)
     assert_allclose(curve.get_ydata(), mixed.terms[3].predict(curve.get_xdata()))
     levels, surface = axes[2].collections[0].levels, mixed.terms[2].predict(X[:, 2:4])

@@ -114,7 +114,7 @@ class LinkedCurve(Curve):
         # What the ends of the gap leave open.
         both = offset * (width - offset) / width
         bridge = self.q * (both**3 / 3 if deriv == 0 else both * (1 - 3 * both / width))
-        return jnp.where((deriv < 2) | (beyond == 0), mean[0], 0), covariance[0, 0] + bridge
+        return jnp.where((deriv < 2) | (x == inside), mean[0], 0), covariance[0, 0] + bridge
 
     def __call__(self, x: Array, deriv: int) -> Array:
         line: Any = [self.line[0] + self.line[1] * self.frame.centred(x), self.line[1], 0.0][deriv]

@@ -249,7 +249,7 @@ class StateSpaceProblem(Problem):
         heights, truth = path(deriv)
         if deriv != 1:  # beyond the data it runs straight on
             beyond = (x - inside) / frame.width
-            truth = truth + beyond * path(1)[1] if deriv == 0 else jnp.where(beyond == 0, truth, 0)
+            truth = truth + beyond * path(1)[1] if deriv == 0 else jnp.where(x == inside, truth, 0)
         fit = self.with_y(size * heights + self._draw_noise(noise_key)).curve(value)
         return size * truth / frame.width**deriv - fit(x, deriv)
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsmooth import core, criteria
 from jaxsmooth.checks import require_name
-from jaxsmooth.fitting import read_criterion
+from jaxsmooth.options import read_criterion
 from jaxsmooth.plot.axes import name_axis, one_axes, plt, require_single
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
