@@ -32,11 +32,14 @@ def build(
     `may_agree` says that weights which look separate may all be equal, and `totals_only` that the search
     will read nothing but totals.
     """
-    # Passing the rows through `jit` would copy them.
     problem = None
     if totals_only and not may_agree and math.prod(data.design.weights.shape[:-1]) >= _MANY_DESIGNS:
         problem = _build_alone(smoother, data, shape)
     problem = problem or _build(smoother, data, shape, may_agree)
+    return _with_rows(problem, data) if problem.design is None else problem
+
+
+def _with_rows(problem: Problem, data: Data) -> Problem:
     return dataclasses.replace(problem, design=data.design, y=data.y, distinct_rows=data.distinct_rows)
 
 
@@ -66,7 +69,9 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
         problem = prepare(design)
     response, rounding = map_batch(respond, ndim, problem, design, data.y, block=block, split=split)
     status = jnp.broadcast_to(jnp.maximum(problem.status, data.status), shape)
-    return dataclasses.replace(problem, status=status, response=response, rounding=rounding)
+    problem = dataclasses.replace(problem, status=status, response=response, rounding=rounding)
+    # Passing rows through `jit` copies them. For few rows, that is their cheapest way to the device.
+    return _with_rows(problem, data) if not shape and data.y.size <= 4096 else problem
 
 
 @partial(jax.jit, static_argnames="shape")

@@ -294,9 +294,13 @@ class StateSpaceProblem(Problem):
         return 9 if self.design.weights.shape[-1] <= _LARGE else 3
 
     @property
+    def block_size(self) -> int:
+        return block_length(4 * self.design.weights.shape[-1])  # each row holds two messages
+
+    @property
     def totals_block_size(self) -> int:
         chunks = self.gaps.shape[-1]
-        return self._side_by_side if chunks > 1 and _on_cpu() else block_length(32 * chunks)
+        return self._side_by_side if chunks > 1 and _on_cpu() else block_length(8 * chunks)
 
 
 def prepare(smoother: Smoother, design: Design) -> StateSpaceProblem:

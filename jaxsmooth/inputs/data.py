@@ -1,5 +1,6 @@
 """Rows as the core takes them: finite, padded, perhaps sorted, with weight 0 where anything is missing."""
 
+import math
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Layout:
             values = xp.take_along_axis(values, aligned(self.position), axis)
         if self.known is not None:
             values = xp.where(aligned(self.known), values, unknown)
-        return jax.device_put(values)
+        return jnp.asarray(values)
 
 
 def padded_size(n: int) -> int:
@@ -63,8 +64,8 @@ def padded_size(n: int) -> int:
 
 def aligned_empty(shape: Any) -> np.ndarray:
     """An array aligned to 64 bytes, so that JAX can use it where it lies."""
-    spare = np.empty(np.prod(shape) + 8)
-    start = -spare.ctypes.data % 64 // 8
+    spare = np.empty(math.prod(shape) + 8)
+    start = -spare.__array_interface__["data"][0] % 64 // 8
     return spare[start : start + len(spare) - 8].reshape(shape)
 
 
