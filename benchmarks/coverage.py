@@ -51,7 +51,7 @@ ROWS = {
 MGCV = """
 suppressMessages(library(mgcv)); set.seed(1)
 out <- sapply(seq_len(ncol(y)), function(j) {{
-  fit <- gam(y ~ s(x, k = min(32, nrow(y))), data = list(x = at[, j], y = y[, j]), method = "REML")
+  fit <- gam(y ~ s(x, k = min(32, nrow(y) - 1)), data = list(x = at[, j], y = y[, j]), method = "REML")
   rows <- function(shift) predict(fit, list(x = grid[, j] + shift), type = "lpmatrix")
   B <- if ({deriv}) (rows(1e-5) - rows(-1e-5)) / 2e-5 else rows(0)
   se <- sqrt(rowSums(B %*% fit$Vp * B)); new <- sqrt(se^2 + fit$sig2)
