@@ -54,7 +54,7 @@ class Layout:
             values = xp.take_along_axis(values, aligned(self.position), axis)
         if self.known is not None:
             values = xp.where(aligned(self.known), values, unknown)
-        return jnp.asarray(values)
+        return jax.device_put(values)  # jnp.asarray would compile for each new size
 
 
 def padded_size(n: int) -> int:
