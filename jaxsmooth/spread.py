@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.devices import Split
-from jaxsmooth.engines import summed
+from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.data import Layout, screen
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.trees import map_batch, with_axes

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxsmooth import core
 from jaxsmooth.checks import require_x64
 from jaxsmooth.criteria import CRITERIA, Score
-from jaxsmooth.engines import summed
+from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.arrays import is_traced, read_smoother
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
 from jaxsmooth.inputs.labels import UNLABELLED, Labels, in_days

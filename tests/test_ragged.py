@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
-from jaxsmooth.engines.banded import BandedProblem
+from jaxsmooth.engines.penalized.banded import BandedProblem
 
 RNG = np.random.default_rng(0)
 X = np.sort(RNG.uniform(size=120))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth import linalg
-from jaxsmooth.engines.spectral import Basis
+from jaxsmooth.engines.penalized.spectral import Basis
 from jaxsmooth.seam import Design
 
 ENTRIES = 2**19  # in the widest array of a chunk, which then fits a cache

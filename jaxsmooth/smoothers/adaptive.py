@@ -11,8 +11,8 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import basis, penalty
 from jaxsmooth.checks import require_count
-from jaxsmooth.engines.joint import JointProblem, rooted_sums
-from jaxsmooth.engines.penalties import Diagonal
+from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
+from jaxsmooth.engines.penalized.penalties import Diagonal
 from jaxsmooth.seam import Design
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack

@@ -11,12 +11,12 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxsmooth.basis import knot_sequence
-from jaxsmooth.engines.joint import column_design, without
-from jaxsmooth.engines.penalties import Diagonal
-from jaxsmooth.engines.pieces import Pieces
-from jaxsmooth.engines.products import Spline
-from jaxsmooth.engines.sums import Stack, Sum
-from jaxsmooth.engines.terms import AdditiveProblem
+from jaxsmooth.engines.penalized.additive import AdditiveProblem
+from jaxsmooth.engines.penalized.joint import column_design, without
+from jaxsmooth.engines.penalized.penalties import Diagonal
+from jaxsmooth.engines.penalized.pieces import Pieces
+from jaxsmooth.engines.penalized.products import Spline
+from jaxsmooth.engines.penalized.stacks import Stack, Sum
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size

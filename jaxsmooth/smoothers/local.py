@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from jaxsmooth import kernels
 from jaxsmooth.checks import require_count
-from jaxsmooth.engines import local
+from jaxsmooth.engines.local.problem import LocalProblem, prepare
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.trees import pytree, static, traced
 
@@ -34,8 +34,8 @@ class Windowed(Smoother):
     def max_deriv(self) -> int:
         return self.degree
 
-    def prepare(self, design: Design) -> local.LocalProblem:
-        return local.prepare(self, design, kernels.named(self.kernel), int(self.degree))
+    def prepare(self, design: Design) -> LocalProblem:
+        return prepare(self, design, kernels.named(self.kernel), int(self.degree))
 
 
 @pytree

@@ -13,9 +13,9 @@ from jaxsmooth import linalg
 from jaxsmooth.checks import require_count
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.chunks import Chunked
-from jaxsmooth.engines.joint import JointProblem, rooted_sums
-from jaxsmooth.engines.penalties import Roots
-from jaxsmooth.engines.spectral import MAX_BASIS_SIZE, diagonalize
+from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
+from jaxsmooth.engines.penalized.penalties import Roots
+from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE, diagonalize
 from jaxsmooth.penalty import Split, split
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxsmooth import basis
 from jaxsmooth.checks import require_count, require_name
-from jaxsmooth.engines import banded
-from jaxsmooth.engines.pieces import Pieces
-from jaxsmooth.engines.products import Spline
-from jaxsmooth.engines.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
+from jaxsmooth.engines.penalized import banded
+from jaxsmooth.engines.penalized.pieces import Pieces
+from jaxsmooth.engines.penalized.products import Spline
+from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
 from jaxsmooth.seam import EPS, Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Count, pytree, static, traced

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.checks import require
-from jaxsmooth.engines.spectral import MAX_BASIS_SIZE
+from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import Several
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from jaxsmooth.engines import state_space
+from jaxsmooth.engines.state_space import spline
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.trees import pytree, traced
 
@@ -29,4 +29,4 @@ class SmoothingSpline(Smoother):
         return 2
 
     def prepare(self, design: Design) -> Problem:
-        return state_space.prepare(self, design)
+        return spline.prepare(self, design)

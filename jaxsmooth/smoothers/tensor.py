@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.engines.joint import JointProblem, column_design
-from jaxsmooth.engines.penalties import Diagonal
-from jaxsmooth.engines.products import Product, Spline
-from jaxsmooth.engines.spectral import diagonalize
-from jaxsmooth.engines.terms import name_constant_columns
+from jaxsmooth.engines.penalized.additive import name_constant_columns
+from jaxsmooth.engines.penalized.joint import JointProblem, column_design
+from jaxsmooth.engines.penalized.penalties import Diagonal
+from jaxsmooth.engines.penalized.products import Product, Spline
+from jaxsmooth.engines.penalized.spectral import diagonalize
 from jaxsmooth.seam import Design
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size

@@ -17,8 +17,8 @@ from jax.lax import stop_gradient
 from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.pairs import hat_diagonal, linked_gram
-from jaxsmooth.engines.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
-from jaxsmooth.engines.spectral import Basis, BasisCurve, gram_root
+from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
+from jaxsmooth.engines.penalized.spectral import Basis, BasisCurve, gram_root
 from jaxsmooth.seam import DF_MARGIN, EPS, Design, Problem, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, when

@@ -19,8 +19,8 @@ from jaxsmooth import linalg
 from jaxsmooth.basis import row_products, wrap
 from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.pieces import Pieces
-from jaxsmooth.engines.spectral import Basis
+from jaxsmooth.engines.penalized.pieces import Pieces
+from jaxsmooth.engines.penalized.spectral import Basis
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 

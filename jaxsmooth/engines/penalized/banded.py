@@ -21,9 +21,15 @@ from jax.lax import stop_gradient
 
 from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.elimination import back_substitute, eliminate, gather_band, gather_vector, times_band
-from jaxsmooth.engines.pieces import Pieces, term_integrals
-from jaxsmooth.engines.spectral import BasisCurve, Response, SpectralProblem
+from jaxsmooth.engines.penalized.elimination import (
+    back_substitute,
+    eliminate,
+    gather_band,
+    gather_vector,
+    times_band,
+)
+from jaxsmooth.engines.penalized.pieces import Pieces, term_integrals
+from jaxsmooth.engines.penalized.spectral import BasisCurve, Response, SpectralProblem
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
 from jaxsmooth.trees import block_length, pytree, static, when
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import kernels
-from jaxsmooth.engines.proxies import Tree, eliminate, mean, span
+from jaxsmooth.engines.local.proxies import Tree, eliminate, mean, span
 from jaxsmooth.kernels import Kernel, Window
 
 _MIN_PIVOT = 1e-4

@@ -14,11 +14,11 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.basis import ratio
-from jaxsmooth.engines import kalman
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.kalman import Message, Rows
-from jaxsmooth.engines.sketch import RUN, sketch
-from jaxsmooth.engines.wiener import draw_path
+from jaxsmooth.engines.state_space import kalman
+from jaxsmooth.engines.state_space.kalman import Message, Rows
+from jaxsmooth.engines.state_space.sketch import RUN, sketch
+from jaxsmooth.engines.state_space.wiener import draw_path
 from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import block_length, pytree, when
@@ -232,7 +232,7 @@ class StateSpaceProblem(Problem):
         return self.design.draw_noise(key)
 
     def correlated(self, design: Design) -> Problem:
-        from jaxsmooth.engines.linked_spline import LinkedSplineProblem  # a subclass
+        from jaxsmooth.engines.state_space.linked import LinkedSplineProblem  # a subclass
 
         return LinkedSplineProblem.like(self, design=design)
 

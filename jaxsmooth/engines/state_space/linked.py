@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.basis import ratio
-from jaxsmooth.engines.kalman import Message, Noise, Summary, filled, step_back
-from jaxsmooth.engines.state_space import Frame, StateSpaceProblem, spline_to_scipy
-from jaxsmooth.engines.wiener import POWERS
+from jaxsmooth.engines.state_space.kalman import Message, Noise, Summary, filled, step_back
+from jaxsmooth.engines.state_space.spline import Frame, StateSpaceProblem, spline_to_scipy
+from jaxsmooth.engines.state_space.wiener import POWERS
 from jaxsmooth.seam import Curve, Problem
 from jaxsmooth.trees import block_length, pytree
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.joint import JointProblem, column_design, count_levels
-from jaxsmooth.engines.spectral import BasisCurve
-from jaxsmooth.engines.sums import Sum
+from jaxsmooth.engines.penalized.joint import JointProblem, column_design, count_levels
+from jaxsmooth.engines.penalized.spectral import BasisCurve
+from jaxsmooth.engines.penalized.stacks import Sum
 from jaxsmooth.seam import Design, Problem, Totals
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import pytree, static

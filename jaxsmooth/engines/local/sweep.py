@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines import local_sums, running_sums
-from jaxsmooth.engines.proxies import MAX_WIDTH, Tree, chebyshev_transform, mean, span
+from jaxsmooth.engines.local import running_sums, walk
+from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, mean, span
 from jaxsmooth.kernels import Kernel
 
 T = TypeVar("T")
@@ -171,9 +171,7 @@ def _fit_nodes(
     first, count = span(tree, nodes)
     index = first[None] * tree.points + count[None] * jnp.arange(tree.points, dtype="int32")[:, None]
     index = jnp.minimum(index, tree.count.astype("int32") - 1)
-    fit = local_sums.fit(
-        tree, kernel, degree, bandwidth, base, offset, active=active, skip=is_leaf, index=index
-    )
+    fit = walk.fit(tree, kernel, degree, bandwidth, base, offset, active=active, skip=is_leaf, index=index)
     return Pieces(nodes, fit.value.T, fit.gain.T), degree < fit.size.T
 
 

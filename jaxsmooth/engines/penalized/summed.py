@@ -17,9 +17,9 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.joint import JointProblem, Response, rooted_sums
-from jaxsmooth.engines.spectral import SpectralProblem
-from jaxsmooth.engines.terms import AdditiveProblem
+from jaxsmooth.engines.penalized.additive import AdditiveProblem
+from jaxsmooth.engines.penalized.joint import JointProblem, Response, rooted_sums
+from jaxsmooth.engines.penalized.spectral import SpectralProblem
 from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
 from jaxsmooth.status import Status
 

@@ -20,7 +20,7 @@ from jax import Array
 
 from jaxsmooth.basis import ratio
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.spectral import Basis
+from jaxsmooth.engines.penalized.spectral import Basis
 from jaxsmooth.seam import EPS, Design
 from jaxsmooth.trees import pytree, static
 

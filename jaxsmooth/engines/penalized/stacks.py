@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
-from jaxsmooth.engines.products import Located, Product, Spline, cell_moments
+from jaxsmooth.engines.penalized.products import Located, Product, Spline, cell_moments
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines.proxies import Tree, eliminate, mean
+from jaxsmooth.engines.local.proxies import Tree, eliminate, mean
 from jaxsmooth.kernels import Kernel, support_edge
 from jaxsmooth.seam import EPS
 

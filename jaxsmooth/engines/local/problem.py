@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.derivatives import with_fast_value
-from jaxsmooth.engines import local_exact, local_sums, local_sweep, proxies
-from jaxsmooth.engines.local_exact import AtRows
+from jaxsmooth.engines.local import exact, proxies, sweep, walk
+from jaxsmooth.engines.local.exact import AtRows
 from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
 from jaxsmooth.kernels import Kernel
 from jaxsmooth.seam import DF_MARGIN, Curve, Design, Problem, Smoother, Totals
@@ -63,20 +63,18 @@ class LocalProblem(Problem):
         return self._either(_fast_cv, lambda problem, h: _squares(problem, _exact_at_rows(problem, h)), value)
 
     def fitted(self, value: Array) -> Array:
-        def exact(problem: LocalProblem, h: Array) -> Array:
+        def defined(problem: LocalProblem, h: Array) -> Array:
             return _exact_points(problem, h, problem.design.x, 0, variance=False)
 
         if len(self.level) ** 2 <= _FEW_PAIRS:
-            return exact(self, value) + self.response.offset
-        return self._either(_fast_fitted, exact, value) + self.response.offset
+            return defined(self, value) + self.response.offset
+        return self._either(_fast_fitted, defined, value) + self.response.offset
 
     def curve(self, value: Array) -> "LocalCurve":
         return LocalCurve(problem=self, bandwidth=value)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        return local_exact.at_points(
-            self.design, self.kernel, self.degree, value, x, deriv, lambda rows: rows
-        )
+        return exact.at_points(self.design, self.kernel, self.degree, value, x, deriv, lambda rows: rows)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.at_points(value, x, deriv, variance=True)
@@ -94,10 +92,10 @@ class LocalProblem(Problem):
             tree = problem._tree(0 * problem.design.x, variance) if variance else problem.response.tree
             return _fast_points(problem, tree, h, x, jnp.asarray(len(x)), deriv, variance)
 
-        exact = partial(_exact_points, deriv=deriv, variance=variance)
+        defined = partial(_exact_points, deriv=deriv, variance=variance)
         if len(x) * len(self.level) <= _FEW_PAIRS:
-            return exact(self, value, x)
-        return self._either(fast, exact, value, x)
+            return defined(self, value, x)
+        return self._either(fast, defined, value, x)
 
     def df_limits(self) -> tuple[Array, Array]:
         most = self.design.level_count.astype(float)
@@ -137,25 +135,25 @@ class LocalProblem(Problem):
 
     @property
     def block_size(self) -> int:
-        return max(1, 2**18 // (local_exact.TILE * self.level.shape[-1]))
+        return max(1, 2**18 // (exact.TILE * self.level.shape[-1]))
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
         design, y = jax.lax.stop_gradient((self.design, y))
-        points = local_sums.points_needed(self.kernel, self.degree, variance)
+        points = walk.points_needed(self.kernel, self.degree, variance)
         return proxies.build(
             design.levels, design.level_count, self.level, design.weights, y, points, self.degree
         )
 
     def _either(
-        self, fast: Callable[..., Any], exact: Callable[..., Any], value: Array, *arrays: Array
+        self, fast: Callable[..., Any], defined: Callable[..., Any], value: Array, *arrays: Array
     ) -> Any:
         """The function of (problem, bandwidth, *arrays) that suits the size of the data."""
         if self.is_small:
-            return exact(self, value, *arrays)
+            return defined(self, value, *arrays)
         # A fit that has failed is NaN in the end. On the way it must not take quadratic time.
         value = jnp.where(value > 0, value, jnp.inf)
         return with_fast_value(
-            lambda h, data: fast(data[0], h, *data[1:]), lambda h, data: exact(data[0], h, *data[1:])
+            lambda h, data: fast(data[0], h, *data[1:]), lambda h, data: defined(data[0], h, *data[1:])
         )(value, (self, *arrays))
 
 
@@ -197,9 +195,7 @@ def _squares(problem: LocalProblem, fit: AtRows) -> Array:
 
 
 def _exact_at_rows(problem: LocalProblem, h: Array) -> AtRows:
-    return local_exact.at_rows(
-        problem.design, problem.kernel, problem.degree, h, _centred(problem), problem.tied
-    )
+    return exact.at_rows(problem.design, problem.kernel, problem.degree, h, _centred(problem), problem.tied)
 
 
 def _exact_totals(problem: LocalProblem, h: Array) -> Array:
@@ -213,7 +209,7 @@ def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, varianc
         weights = problem.design.weights
         return rows**2 @ (1 / jnp.where(weights > 0, weights, 1)) if variance else rows @ _centred(problem)
 
-    return local_exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
+    return exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
 
 
 def _resolved(problem: LocalProblem, squares: Array) -> Array:
@@ -222,14 +218,12 @@ def _resolved(problem: LocalProblem, squares: Array) -> Array:
 
 
 def _fast_totals(problem: LocalProblem, h: Array) -> Array:
-    rss, df = local_sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
+    rss, df = sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
     return jnp.stack([_resolved(problem, rss), df])
 
 
 def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
-    return _spread_to_rows(
-        problem, local_sweep.by_level(problem.response.tree, problem.kernel, problem.degree, h)
-    )
+    return _spread_to_rows(problem, sweep.by_level(problem.response.tree, problem.kernel, problem.degree, h))
 
 
 def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
@@ -247,7 +241,7 @@ def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
 
 def _fast_cv(problem: LocalProblem, h: Array) -> Array:
     weight = problem.common_weight
-    total, by_level = local_sweep.cv(problem.response.tree, problem.kernel, problem.degree, h, weight)
+    total, by_level = sweep.cv(problem.response.tree, problem.kernel, problem.degree, h, weight)
     total = jax.lax.cond(
         weight > 0, lambda: total, lambda: _squares(problem, _spread_to_rows(problem, by_level))
     )
@@ -276,7 +270,7 @@ def _fast_points(
 
     def one_block(step: Array, results: Array) -> Array:
         active = step * block + jnp.arange(block) < count
-        fit = local_sums.fit(
+        fit = walk.fit(
             tree,
             problem.kernel,
             problem.degree,

@@ -1,0 +1,1 @@
+"""Kernel-weighted least squares."""

@@ -1,0 +1,1 @@
+"""Penalised regression on a finite basis, from sums over the data."""

@@ -1,0 +1,1 @@
+"""The smoothing spline, by filters along x."""
