@@ -4,7 +4,6 @@ Every basis continues as a straight line beyond its bounds.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth.checks import definition, require_count
+from jaxsmooth.levels import distinct_levels, level_quantiles
+from jaxsmooth.numerics import clamp, ratio
 
 Bounds = ArrayLike | tuple[ArrayLike, ArrayLike]
 
@@ -23,20 +24,7 @@ def quantile_knots(x: ArrayLike, count: int, weights: ArrayLike | None = None) -
     require_count(count, "count", 0)
     x = jnp.asarray(x, float)
     live = ~jnp.isnan(x) if weights is None else ~jnp.isnan(x) & (jnp.asarray(weights) > 0)
-    levels = jnp.unique(jnp.where(live, x, jnp.inf), size=len(x), fill_value=jnp.inf)
-    return level_quantiles(levels, jnp.sum(levels < jnp.inf), count)
-
-
-def level_quantiles(levels: Array, level_count: Array, count: Any, size: int | None = None) -> Array:
-    """The same quantiles, of the first `level_count` entries of an ascending array.
-
-    A traced count needs the `size` of the result, whose further entries repeat the last level.
-    """
-    steps = jnp.minimum(np.arange(1, (count if size is None else size) + 1), count + 1)
-    # Whole-number arithmetic puts a knot exactly on a level wherever it belongs there.
-    below, remainder = jnp.divmod(steps * (level_count - 1), count + 1)
-    left, right = levels[below], levels[below + (remainder > 0)]
-    return left + (right - left) * (remainder / (count + 1))
+    return level_quantiles(*distinct_levels(x, live), count)
 
 
 def knot_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
@@ -72,11 +60,6 @@ def wrap(x: Array, bounds: Bounds) -> Array:
 def row_products(left: Array, right: Array) -> Array:
     """Every product of a column of one basis matrix with a column of another: the basis of a surface."""
     return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
-
-
-def ratio(top: Array | float, bottom: Array) -> Array:
-    """top / bottom, and 0 over the zero span of repeated knots."""
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
 
 
 def evaluate(x: Array, sequence: Array, degree: int, deriv: int) -> Array:
@@ -146,8 +129,7 @@ def _split(x: ArrayLike, bounds: Bounds) -> tuple[Array, Array]:
     """The nearest point inside the bounds, and the signed distance from it."""
     x = jnp.atleast_1d(jnp.asarray(x, float))
     lower, upper = jnp.asarray(bounds, float)
-    # jnp.clip would halve the derivative at a bound, where the smallest and largest x lie.
-    inside = jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
+    inside = clamp(x, lower, upper)
     # XLA may compute x twice and round it two ways, so x − inside alone need not be 0 inside.
     return inside, jnp.where((lower <= x) & (x <= upper), 0, x - inside)[:, None]
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 P = ParamSpec("P")
 MAX_MATRIX_ENTRIES = 10**8
+MAX_BASIS_SIZE = 2048
 
 
 def require(good: ArrayLike, values: ArrayLike, name: str, remedy: str) -> None:
@@ -70,3 +71,13 @@ def require_matrix_size(rows: int, columns: int) -> None:
             f"limit is {MAX_MATRIX_ENTRIES:,} entries. Ask for fewer rows with fit.matrix(x_new), or "
             "read fit.fitted and fit.leverage, which need no matrix."
         )
+
+
+def require_pair(bounds: Any) -> None:
+    if bounds is not None and bounds.shape != (2,):
+        raise ValueError(f"`bounds` has shape {bounds.shape}. Give (lower, upper).")
+
+
+def require_basis_size(size: int, remedy: str) -> None:
+    if size > MAX_BASIS_SIZE:
+        raise ValueError(f"The basis has {size:,} functions, and the limit is {MAX_BASIS_SIZE:,}. {remedy}")

@@ -16,10 +16,12 @@ from jax import Array
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.inputs.data import Data
-from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
+from jaxsmooth.loops import block_length, map_batch
+from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam.problem import rounding_of
 from jaxsmooth.search import Choice, Given, Search, TargetDf, correlation
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
-from jaxsmooth.trees import block_length, map_batch, with_axes
+from jaxsmooth.trees import with_axes
 
 _MANY_DESIGNS = 512  # fewer are not worth compiling another engine for
 

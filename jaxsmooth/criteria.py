@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.seam import EPS, Problem
+from jaxsmooth.numerics import EPS
+from jaxsmooth.seam import Problem
 
 Score = Callable[[Problem, Array], Array]
 

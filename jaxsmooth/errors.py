@@ -19,7 +19,7 @@ class AR1:
     """
 
     rho: Any = traced(default=None, ndim=0, kw_only=False)
-    length: Any = traced(default=None, ndim=0)
+    length: Any = traced(default=None, ndim=0, unit="length")
     column: int | None = static(default=None)
 
     def __post_init__(self) -> None:

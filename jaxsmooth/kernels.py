@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth.checks import require_name
-from jaxsmooth.seam import EPS
+from jaxsmooth.numerics import EPS
 from jaxsmooth.trees import pytree, static
 
 # A point this much heavier, in logs, than the rest is interpolated to rounding, however heavy it is.
@@ -23,12 +23,6 @@ class Kernel(NamedTuple):
     power: int
     exponent: int
     compact: bool = True
-
-    def __call__(self, u: ArrayLike) -> Array:
-        """The density K(u)."""
-        if not self.compact:
-            return jnp.exp(-jnp.square(u) / 2) / math.sqrt(2 * math.pi)
-        return jnp.where(jnp.abs(u) <= 1, self.shape(u), 0) / self._integral(0, 1)
 
     def shape(self, u: ArrayLike) -> Array:
         """K(u)/K(0) inside a compact support."""

@@ -53,9 +53,9 @@ def solve(matrix: Array, right: Array) -> Array:
     return _solve_by(jnp.linalg.solve, lambda a, b: jnp.linalg.solve(a.T, b), matrix, right)
 
 
-def solve_triangular(matrix: Array, right: Array, lower: bool = False) -> Array:
-    """The solution for a matrix whose other triangle is 0."""
-    routine = partial(jax.scipy.linalg.solve_triangular, lower=lower)
+def solve_triangular(matrix: Array, right: Array) -> Array:
+    """The solution for a matrix that is 0 below its diagonal."""
+    routine = jax.scipy.linalg.solve_triangular
     return _solve_by(routine, partial(routine, trans=1), matrix, right)
 
 
@@ -68,7 +68,7 @@ def cholesky(matrix: Array) -> Array:
 @cholesky.defjvp
 def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     lower, (change,) = cholesky(*primals), tangents
-    inverse = solve_triangular(lower, jnp.eye(len(lower)), lower=True)
+    inverse = inverse_factor(lower.T).T
     whitened = inverse @ (change + change.T) @ inverse.T / 2
     return lower, lower @ (whitened * (jnp.tri(len(lower)) - jnp.eye(len(lower)) / 2))
 
@@ -76,3 +76,28 @@ def _cholesky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 def log_det(matrix: Array) -> Array:
     """log|matrix|, for a positive definite one."""
     return 2 * jnp.sum(jnp.log(jnp.diag(cholesky(matrix))))
+
+
+def inverse_factor(upper: Array) -> Array:
+    return solve_triangular(upper, jnp.eye(len(upper)))
+
+
+def whitener(matrix: Array) -> Array:
+    """The upper triangular S with SSᵀ = matrix⁻¹."""
+    return inverse_factor(cholesky(matrix).T)
+
+
+@jax.custom_jvp
+def qr(matrix: Array) -> tuple[Array, Array]:
+    """The thin Q and R, for full column rank."""
+    return _one_at_a_time(lambda a: tuple(jnp.linalg.qr(a)), matrix)
+
+
+@qr.defjvp
+def _qr_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    q, r = qr(*primals)
+    moved = tangents[0] @ inverse_factor(r)
+    within = q.T @ moved
+    # Q turns by an antisymmetric matrix, which leaves R the upper triangular rest.
+    stretch = jnp.triu(within) + jnp.tril(within, -1).T
+    return (q, r), (moved - q @ stretch, stretch @ r)

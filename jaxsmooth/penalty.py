@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsmooth import basis, linalg
 from jaxsmooth.checks import definition, require_count
-from jaxsmooth.seam import EPS
+from jaxsmooth.numerics import EPS, gauss_legendre
 from jaxsmooth.status import Status, flag
 
 
@@ -39,11 +39,9 @@ def derivative_root(
         raise ValueError(f"`order` {order} is above `degree` {degree}, so the penalty is 0. Lower `order`.")
     breaks = basis.knot_sequence(knots, bounds, 0)
     breaks -= breaks[0]  # nodes placed among timestamps would be rounded
-    nodes, weights = np.polynomial.legendre.leggauss(degree - order + 1)
-    half = jnp.diff(breaks)[:, None] / 2
-    x = (breaks[:-1, None] + half * (nodes[None] + 1)).ravel()
+    x, weights = gauss_legendre(breaks, degree - order + 1)
     values = columns(x, breaks[1:-1], (breaks[0], breaks[-1]), degree, order)
-    return jnp.sqrt(half * weights[None]).reshape(-1, 1) * values
+    return jnp.sqrt(weights)[:, None] * values
 
 
 @definition("size", "order")
@@ -89,7 +87,7 @@ def adaptive_weights(knots: ArrayLike, bounds: basis.Bounds, count: int) -> Arra
     return jnp.where(shares > 1e-9, shares, 0) * (ends[2:] - ends[:-2])[None] / 2
 
 
-class Split(NamedTuple):
+class Separated(NamedTuple):
     """A penalty in coordinates θ, with c = Zθ, whose first `nullity` entries it leaves free."""
 
     coordinates: Array  # Z
@@ -98,7 +96,7 @@ class Split(NamedTuple):
     status: Array
 
 
-def split(penalty: Array, rank: int | None) -> Split:
+def split(penalty: Array, rank: int | None) -> Separated:
     """Separate the null space, so that no λ is large enough to leak rounding error into it."""
     size = len(penalty)
     fixed = jax.lax.stop_gradient(penalty)
@@ -119,4 +117,4 @@ def split(penalty: Array, rank: int | None) -> Split:
     coordinates = scale[:, None] * vectors
     change = penalty - jax.lax.stop_gradient(penalty)  # zero, but it carries the derivative
     moved = coordinates.T @ (change + change.T) @ coordinates / 2
-    return Split(coordinates, jnp.diag(jnp.where(free, 0, values)) + moved, nullity, status)
+    return Separated(coordinates, jnp.diag(jnp.where(free, 0, values)) + moved, nullity, status)

@@ -15,10 +15,11 @@ from jax import Array
 
 from jaxsmooth import core, criteria
 from jaxsmooth.criteria import Criterion
-from jaxsmooth.seam import Curve, Design, Problem, Totals
+from jaxsmooth.loops import map_batch
+from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Totals
 from jaxsmooth.search import Choice, Given, NearestDf, Search, TargetDf
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
-from jaxsmooth.trees import map_batch, pytree, with_axes
+from jaxsmooth.trees import pytree, with_axes
 
 
 def _each(function: Callable[..., Any], parts: tuple[Problem, ...], *args: Array) -> tuple[Any, Array]:
@@ -130,12 +131,9 @@ class Pooled(Problem):
         return dataclasses.replace(jax.lax.stop_gradient(self), parts=tuple(p.frozen() for p in self.parts))
 
     @property
-    def first_scan_df(self) -> float:
-        return sum(part.first_scan_df * part.status.size for part in self.parts)
-
-    @property
-    def scan_size(self) -> int:
-        return self.parts[-1].scan_size
+    def scan_plan(self) -> ScanPlan:
+        first_df = sum(part.scan_plan.first_df * part.status.size for part in self.parts)
+        return self.parts[-1].scan_plan._replace(first_df=first_df)
 
     @property
     def block_size(self) -> int:

@@ -177,7 +177,7 @@ class Fit(Views):
             "method": self.method,
             "notes": self.notes,
         }
-        views, columns = self.problem.terms(), self.problem.smoother.columns  # type: ignore[attr-defined]
+        views, columns = self.problem.terms(), self.problem.smoother.term_columns
         return tuple(
             Term(
                 problem=view, index=j, labels=self.labels.of_columns(columns[j]), model=self.labels, **shared

@@ -11,8 +11,9 @@ from jax import Array
 from jaxsmooth.devices import Split
 from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.data import Layout, screen
+from jaxsmooth.loops import map_batch
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.trees import map_batch, with_axes
+from jaxsmooth.trees import with_axes
 
 
 @partial(jax.jit, static_argnames=("shape", "split"))

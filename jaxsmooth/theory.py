@@ -11,13 +11,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, kernels
-from jaxsmooth.checks import require, require_count, require_x64
+from jaxsmooth.checks import require, require_count, require_pair, require_x64
 from jaxsmooth.fitting import fit
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.data import read_points
+from jaxsmooth.loops import map_blocks
+from jaxsmooth.numerics import gauss_legendre, ratio
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.local import Windowed
-from jaxsmooth.trees import map_blocks, with_axes
+from jaxsmooth.trees import with_axes
 
 __all__ = ["Asymptotic", "Exact", "asymptotic", "exact", "integrated_risk", "optimal_bandwidth"]
 
@@ -137,15 +139,14 @@ def _variance(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
     """Σ lᵢ(x)²/wᵢ. A penalised problem's own variance is the Bayesian one, which is larger."""
     if not problem.smoother.penalized:
         return problem.variance(value, x, deriv)
-    weights = problem.design.weights
-    inverse = 1 / jnp.where(weights > 0, weights, jnp.inf)
+    inverse = ratio(1.0, problem.design.weights)
     return map_blocks(
         lambda point: problem.rows(value, point[None], deriv)[0] ** 2 @ inverse, x, problem.block_size
     )
 
 
 def _require_value(smoother: Smoother) -> None:
-    if any(part is None for part in jax.tree.leaves(smoother.value, is_leaf=lambda part: part is None)):
+    if smoother.value is None:
         raise ValueError(
             f"`{smoother.tuned}` is not given, and a smoother that tunes it to y is not linear. "
             "Give a value, or an array of them."
@@ -211,17 +212,11 @@ def _integrals(
 ) -> tuple[Array, Array]:
     """At h = 1, the integrals of the squared bias and of the variance."""
     ends = arrays.as_floats(bounds, "bounds")
-    if ends.shape != (2,):
-        raise ValueError(f"`bounds` has shape {ends.shape}. Give (lower, upper).")
+    require_pair(ends)
     width = ends[1] - ends[0]
-    require(
-        (width > 0) & (width < np.inf),
-        width,
-        "The width of `bounds`",
-        "Give two finite numbers, the lower first.",
-    )
-    nodes, rule = np.polynomial.legendre.leggauss(_NODES)
-    steps = (np.arange(_PANELS)[:, None] + (nodes + 1) / 2).ravel() / _PANELS
-    weights = jnp.where(width > 0, width, jnp.nan) * np.tile(rule, _PANELS) / (2 * _PANELS)
-    curvature, design, variance = _terms(ends[0] + width * steps, truth, density, smoother, n, sigma2)
+    remedy = "Give two finite numbers, the lower first."
+    require((width > 0) & (width < np.inf), width, "The width of `bounds`", remedy)
+    x, weights = gauss_legendre(jnp.linspace(ends[0], ends[1], _PANELS + 1), _NODES)
+    weights = jnp.where(width > 0, weights, jnp.nan)
+    curvature, design, variance = _terms(x, truth, density, smoother, n, sigma2)
     return weights @ (curvature + design) ** 2, weights @ variance

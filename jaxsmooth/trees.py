@@ -1,15 +1,14 @@
-"""Immutable pytrees, and maps over their leading axes."""
+"""Immutable pytrees, and the kinds of their fields."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
-import jax.numpy as jnp
-
-from jaxsmooth.devices import Split
 
 T = TypeVar("T")
+# Where x holds dates, a position along x may be a date, and a length a duration.
+Unit = Literal["position", "length"]
 
 
 def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
@@ -17,9 +16,9 @@ def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True}, **options)
 
 
-def traced(default: Any = dataclasses.MISSING, *, ndim: int, **options: Any) -> Any:
+def traced(default: Any = dataclasses.MISSING, *, ndim: int, unit: Unit | None = None, **options: Any) -> Any:
     """A user's array, with `ndim` axes for one curve. Any more are batch axes."""
-    return dataclasses.field(default=default, metadata={"ndim": ndim}, **options)
+    return dataclasses.field(default=default, metadata={"ndim": ndim, "unit": unit}, **options)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))
@@ -66,72 +65,6 @@ def with_axes(tree: T, count: int) -> T:
     return jax.tree.map(lambda leaf: leaf[(None,) * count], tree) if count else tree
 
 
-def when(condition: jax.Array, update: Callable[[T], T], state: T) -> T:
-    """update(state) if the condition holds, else state. It has no reverse-mode derivative.
-
-    Under `vmap`, a `cond` always pays for both branches. This loop is skipped unless some curve needs it.
-    """
-    return jax.lax.while_loop(
-        lambda carry: carry[0], lambda carry: (jnp.array(False), update(carry[1])), (condition, state)
-    )[1]
-
-
-def block_length(entries: int) -> int:
-    """How many items of this size to work on at once: a cache's worth on a CPU, far more elsewhere."""
-    return max(1, (2**19 if jax.default_backend() == "cpu" else 2**25) // entries)
-
-
-def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
-    """`vmap` over the leading axis, at most `block` items at a time.
-
-    `lax.map(batch_size=)` compiles `function` a second time for the remainder. Equal blocks avoid
-    that, and the last item is repeated to fill them if the count has no handy divisor.
-    """
-    count = len(jax.tree.leaves(items)[0])
-    if count <= block:
-        return jax.vmap(function)(items)
-    fewest = -(-count // block)
-    blocks = next((blocks for blocks in range(fewest, 2 * fewest) if count % blocks == 0), fewest)
-    size = -(-count // blocks)
-
-    def cut(leaf: jax.Array) -> jax.Array:
-        padding = [(0, blocks * size - count)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, mode="edge").reshape(blocks, size, *leaf.shape[1:])
-
-    results = jax.lax.map(jax.vmap(function), jax.tree.map(cut, items))
-    return jax.tree.map(lambda leaf: leaf.reshape(blocks * size, *leaf.shape[2:])[:count], results)
-
-
-def map_batch(
-    function: Callable[..., Any], ndim: int, *args: Any, block: int | None = None, split: Split | None = None
-) -> Any:
-    """Apply a function of one curve over the `ndim` leading axes of every leaf.
-
-    An axis of length 1 is shared by the curves, so work that depends on shared leaves alone, such
-    as a factorisation, is done once. With a `split`, each device maps over its own part of the first axis.
-    """
-    if ndim == 0:
-        return function(*args)
-    leaves, structure = jax.tree.flatten(args)
-    own = {i: leaf for i, leaf in enumerate(leaves) if len(leaf) != 1}
-    if split is not None and own and all(len(leaf) % split.count == 0 for leaf in own.values()):
-
-        def on_device(shared: dict[int, jax.Array], own: dict[int, jax.Array]) -> Any:
-            local = [(shared | own)[i] for i in range(len(leaves))]
-            return map_batch(function, ndim, *jax.tree.unflatten(structure, local), block=block)
-
-        return split.map(on_device, {i: leaf for i, leaf in enumerate(leaves) if i not in own}, own)
-
-    def one_curve(own: dict[int, jax.Array]) -> Any:
-        rows = [own[i] if i in own else leaf[0] for i, leaf in enumerate(leaves)]
-        return map_batch(
-            function,
-            ndim - 1,
-            *jax.tree.unflatten(structure, rows),
-            block=block,
-            split=None if own else split,
-        )
-
-    if not own:
-        return jax.tree.map(lambda leaf: leaf[None], one_curve({}))
-    return jax.vmap(one_curve)(own) if block is None else map_blocks(one_curve, own, block)
+def per_row(mask: Any, x: Any) -> Any:
+    """A mask of the rows, shaped to broadcast against a vector or a matrix x."""
+    return mask if x.ndim == 1 else mask[:, None]

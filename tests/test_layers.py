@@ -22,8 +22,8 @@ LAYERS = [
     "smoothers errors",
     "engines",
     "dense basis penalty kernels",
-    "seam links",
-    "checks trees status derivatives devices linalg optional progress",
+    "seam",
+    "checks trees loops levels numerics status derivatives devices linalg optional progress",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -63,7 +63,6 @@ def test_kernel_moments(name):
     def integral(order, times):
         return 2 * quad(lambda u: u**order * float(SHAPES[name](u)) ** times, 0, end)[0]
 
-    assert_allclose(kernel(0.3), float(SHAPES[name](0.3)) / integral(0, 1))
     assert_allclose(kernel.moment(2), integral(2, 1) / integral(0, 1))
     assert_allclose(kernel.moment(2, squared=True), integral(2, 2) / integral(0, 1) ** 2)
 

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag, null_space
 from smoothers import CASES, additive_matrices, dense_additive, dense_pspline, dense_tensor, sample
 
 import jaxsmooth as js
-from jaxsmooth.engines import chunks
+from jaxsmooth import loops
 
 PAIR = CASES["Additive"].smoother
 SMALL = js.PSpline(knots=8)
@@ -110,9 +110,9 @@ def test_straight_terms_alone_are_least_squares_for_each_curve_of_a_batch():
 
 def test_chunks_cover_each_row_once():
     x, weights = np.random.default_rng(0).uniform(size=(2, 2501))
-    total = chunks.fold_chunks(lambda total, x, weights: total + x @ weights, 0.0, x, weights, chunks.ENTRIES)
+    total = loops.fold_chunks(lambda total, x, weights: total + x @ weights, 0.0, x, weights, width=2**19)
     assert_allclose(total, x @ weights)
-    assert_allclose(chunks.map_chunks(jnp.sin, x, chunks.ENTRIES), np.sin(x))
+    assert_allclose(loops.map_chunks(jnp.sin, x, 1000), np.sin(x))
 
 
 def test_no_whole_basis_is_held():

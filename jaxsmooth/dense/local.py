@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxsmooth import kernels
 from jaxsmooth.checks import definition, require_count, require_matrix_size
 from jaxsmooth.dense.scores import weights_or_ones
+from jaxsmooth.levels import distinct_levels
 
 
 @definition("degree", "kernel", "deriv")
@@ -30,7 +31,8 @@ def local_polynomial(
         raise ValueError(f"`deriv` is {deriv}, above the degree. Use `degree={deriv}` or more.")
     x, weights, targets = arrays(x, weights, x_new)
     bandwidth = jnp.asarray(bandwidth, float)
-    window = kernels.window(kernels.named(kernel), degree, bandwidth, *levels(x, weights), targets[:, None])
+    levels, count = distinct_levels(x, weights > 0)
+    window = kernels.window(kernels.named(kernel), degree, bandwidth, levels, count, targets[:, None])
     rows, _ = local_rows(window, x, weights[None], deriv)
     return jnp.where((window.size > deriv) & (bandwidth > 0) & jnp.isfinite(window.base), rows, jnp.nan)
 
@@ -64,13 +66,6 @@ def arrays(x: ArrayLike, weights: ArrayLike | None, x_new: ArrayLike | None) -> 
     require_matrix_size(len(targets), len(x))
     weights = jnp.where(jnp.isnan(x), 0, weights_or_ones(weights, len(x)))
     return jnp.where(jnp.isnan(x), jnp.nanmin(x), x), weights, targets
-
-
-def levels(x: Array, weights: Array) -> tuple[Array, Array]:
-    """The distinct x of positive weight, ascending and then +inf, and their number."""
-    ordered = jnp.sort(jnp.where(weights > 0, x, jnp.inf))
-    distinct = jnp.sort(jnp.where(jnp.diff(ordered, prepend=-jnp.inf) > 0, ordered, jnp.inf))
-    return distinct, jnp.sum(distinct < jnp.inf)
 
 
 def local_rows(window: kernels.Window, x: Array, weights: Array, deriv: int) -> tuple[Array, Array]:

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
+from jaxsmooth import linalg
 from jaxsmooth.checks import definition
-from jaxsmooth.dense.local import arrays, levels
+from jaxsmooth.dense.local import arrays
 from jaxsmooth.kernels import edge_tolerance
+from jaxsmooth.levels import distinct_levels
 
 
 @definition("max_degree")
@@ -25,7 +26,7 @@ def polynomial(
     at most `max_degree` and below the number of distinct x.
     """
     x, weights, targets = arrays(x, weights, x_new)
-    distinct, count = levels(x, weights)
+    distinct, count = distinct_levels(x, weights > 0)
     low, high = jax.lax.stop_gradient((distinct[0], distinct[count - 1]))
     kept = jnp.arange(max_degree + 1) <= degree
 
@@ -38,8 +39,8 @@ def polynomial(
 
     root = jnp.where(weights == 0, 0, jnp.sqrt(jnp.where(weights == 0, 1, weights)))
     # A unit row stands in for each degree left out, so that the shapes need not depend on the degree.
-    q, r = jnp.linalg.qr(jnp.vstack([root[:, None] * basis(x), jnp.diag(1.0 - kept)]))
-    rows = basis(targets) @ solve_triangular(r, q[: len(x)].T * root[None])
+    q, r = linalg.qr(jnp.vstack([root[:, None] * basis(x), jnp.diag(1.0 - kept)]))
+    rows = basis(targets) @ linalg.solve_triangular(r, q[: len(x)].T * root[None])
     return jnp.where((jnp.sum(kept) == jnp.add(degree, 1)) & (kept[0] & (degree < count)), rows, jnp.nan)
 
 
@@ -53,7 +54,7 @@ def regressogram(
 ) -> Array:
     """lᵢ(t) ∝ wᵢ where xᵢ shares t's bin. A row is NaN in an empty bin and beyond the bounds."""
     x, weights, targets = arrays(x, weights, x_new)
-    distinct, count = levels(x, weights)
+    distinct, count = distinct_levels(x, weights > 0)
     bounds = jnp.stack([distinct[0], distinct[count - 1]]) if bounds is None else jnp.asarray(bounds, float)
     index = bin_index(targets, bins, bounds)[:, None]
     rows = jnp.where(index == bin_index(x, bins, bounds)[None], weights[None], 0)

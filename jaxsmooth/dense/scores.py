@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth.checks import definition
-from jaxsmooth.seam import EPS
+from jaxsmooth.numerics import EPS
 
 
 def weights_or_ones(weights: ArrayLike | None, size: int) -> Array:

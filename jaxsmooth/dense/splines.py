@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import block_diag, solve_triangular
+from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
 
+from jaxsmooth import linalg
 from jaxsmooth.basis import bspline, knot_sequence
 from jaxsmooth.checks import definition, require_matrix_size
 from jaxsmooth.dense.scores import weights_or_ones
@@ -42,11 +42,11 @@ def penalized(
     columns, penalty = basis @ parts.coordinates, jnp.minimum(lam, 1e200) * parts.penalty
 
     stacked = jnp.vstack([jnp.sqrt(weights)[:, None] * columns, jnp.diag(jnp.sqrt(jnp.diag(penalty)))])
-    upper = jnp.linalg.qr(jax.lax.stop_gradient(stacked), mode="r")
-    inverse = solve_triangular(upper, jnp.eye(len(upper)))
+    upper = linalg.qr_upper(stacked)
+    inverse = linalg.inverse_factor(upper)
     columns = columns @ inverse
     weighted = columns.T * weights[None]
-    matrix = columns @ jnp.linalg.solve(weighted @ columns + inverse.T @ penalty @ inverse, weighted)
+    matrix = columns @ linalg.solve(weighted @ columns + inverse.T @ penalty @ inverse, weighted)
 
     regular = jnp.all(jnp.abs(jnp.diag(upper)) > 1e-14 * jnp.linalg.norm(upper, axis=0))
     return jnp.where(regular & (parts.status == Status.OK), matrix, jnp.nan)
@@ -78,8 +78,8 @@ def _smoothing_spline(
     root = jnp.pad(derivative_root(knots, bounds, 3, 2)[:, 1:-1], ((0, 0), (2, 0)))
     scale = jnp.sqrt(weights_or_ones(weights, len(basis)))[:, None]
     stacked = jnp.vstack([scale * columns, jnp.sqrt(jnp.minimum(lam, 1e200)) * root])
-    orthogonal, upper = jnp.linalg.qr(stacked)
-    return columns @ solve_triangular(upper, (orthogonal[: len(basis)] * scale).T)
+    orthogonal, upper = linalg.qr(stacked)
+    return columns @ linalg.solve_triangular(upper, (orthogonal[: len(basis)] * scale).T)
 
 
 def additive(
@@ -93,7 +93,9 @@ def additive(
     live = weights_or_ones(weights, len(columns[0])) > 0
     for basis, penalty in zip(bases, penalties, strict=True):
         sums = live @ jnp.asarray(basis, float)
-        centred = jnp.linalg.qr(sums[:, None], mode="complete")[0][:, 1:]
+        # A reflection takes the sums to the first axis, so its other columns are orthogonal to them.
+        mirror = sums.at[0].add(jnp.copysign(jnp.linalg.norm(sums), sums[0]))
+        centred = (jnp.eye(len(sums)) - 2 * jnp.outer(mirror, mirror) / (mirror @ mirror))[:, 1:]
         columns.append(jnp.matmul(basis, centred))
         blocks.append(centred.T @ penalty @ centred)
     return penalized(jnp.hstack(columns), block_diag(*blocks), 1.0, weights)

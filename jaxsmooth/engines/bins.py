@@ -9,7 +9,9 @@ from jax import Array
 
 from jaxsmooth.dense.projection import bin_index
 from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
-from jaxsmooth.seam import Curve, Problem, Totals
+from jaxsmooth.numerics import ratio
+from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
+from jaxsmooth.seam.problem import left_out
 from jaxsmooth.trees import pytree
 
 
@@ -66,9 +68,7 @@ class BinsProblem(Problem):
 
     def left_out_residuals(self, value: Array) -> Array:
         bins = self._bins(value)
-        slack = 1 - self._share(bins)
-        exists = slack > 1e3 * jnp.finfo(float).eps
-        return jnp.where(exists, self._residuals(bins) / jnp.where(exists, slack, 1), jnp.inf)
+        return left_out(self._residuals(bins), self._share(bins))
 
     def curve(self, value: Array) -> Steps:
         return Steps(bins=self._bins(value), count=value, bounds=self.bounds, offset=self.response)
@@ -98,18 +98,15 @@ class BinsProblem(Problem):
         last = self._count_for(
             jnp.where(every_x, smallest_gap(self.design), width_for_df(self.design, most_df) / 2)
         )
-        half = self.scan_size // 2
+        half = self.scan_plan.size // 2
         steps = jnp.round(half * (last / half) ** jnp.linspace(1 / half, 1, half))
         counts = jnp.arange(1.0, 2 * half + 1)
         return jnp.minimum(counts.at[half:].max(steps), last)
 
     @property
-    def scan_size(self) -> int:
-        return 256 if self.inside.shape[-1] <= 2**16 else 96
-
-    @property
-    def first_scan_df(self) -> float:
-        return 500 if self.inside.shape[-1] > 512 else math.inf
+    def scan_plan(self) -> ScanPlan:
+        rows = self.inside.shape[-1]
+        return ScanPlan(256 if rows <= 2**16 else 96, first_df=500 if rows > 512 else math.inf)
 
     @property
     def _weights(self) -> Array:
@@ -125,10 +122,10 @@ class BinsProblem(Problem):
             jax.ops.segment_sum(column, run, len(run), indices_are_sorted=True)[run]
             for column in (weights, weights * (self.y - self.response))
         )
-        return Bins(index, weight, total / jnp.where(weight > 0, weight, 1))
+        return Bins(index, weight, ratio(total, weight))
 
     def _share(self, bins: Bins) -> Array:
-        return self._weights / jnp.where(bins.weight > 0, bins.weight, 1)
+        return ratio(self._weights, bins.weight)
 
     def _residuals(self, bins: Bins) -> Array:
         return jnp.where(self.inside, self.y - self.response - bins.mean, 0)

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxsmooth import linalg
 from jaxsmooth.engines.spacing import offset_of
-from jaxsmooth.seam import Curve, Design, Problem, Totals
+from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Totals
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
 
@@ -24,6 +24,10 @@ class Basis(NamedTuple):
     nodes: Array  # (D,)
     scales: Array  # (D,): 0 once the distinct x have run out
     transform: Array  # (D, D), lower triangular: from Newton's polynomials to orthonormal ones
+
+    @property
+    def size(self) -> int:
+        return self.nodes.shape[-1]
 
     def taylor(self, x: Array, order: int) -> Array:
         """The Taylor coefficients at x of Newton's polynomials, shape (D, order + 1, k)."""
@@ -59,8 +63,7 @@ def orthonormal(design: Design, size: int) -> Basis:
     columns, unused = basis.taylor(_live_x(design), 0)[:, 0], jnp.diag(jnp.where(scales == 0, 1.0, 0))
     # The second factorisation removes the rounding of the first, which squared the condition number.
     for _ in range(2):
-        lower = linalg.cholesky((columns * design.weights[None]) @ columns.T + unused)
-        inverse = linalg.solve_triangular(lower, jnp.eye(size), lower=True)
+        inverse = linalg.whitener((columns * design.weights[None]) @ columns.T + unused).T
         columns, basis = inverse @ columns, basis._replace(transform=inverse @ basis.transform)
     return basis
 
@@ -125,27 +128,27 @@ class PolynomialProblem(Problem):
         return self, degree, degree + 1.0
 
     def df_limits(self) -> tuple[Array, Array]:
-        return jnp.ones(()), jnp.minimum(self.scan_size, self.design.level_count).astype(float)
+        return jnp.ones(()), jnp.minimum(self.basis.size, self.design.level_count).astype(float)
 
     def log_span(self) -> tuple[Array, Array]:
         return jnp.log(self.df_limits()[1] - 1), jnp.array(-jnp.inf)
 
     def candidates(self, most_df: Array) -> Array:
-        return jnp.minimum(jnp.arange(self.scan_size), self.df_limits()[1] - 1)
+        return jnp.minimum(jnp.arange(self.basis.size), self.df_limits()[1] - 1)
 
     def objection(self, value: Array) -> Array:
         return flag(value >= self.design.level_count, Status.UNDETERMINED)
 
     @property
-    def scan_size(self) -> int:
-        return self.basis.nodes.shape[-1]
+    def scan_plan(self) -> ScanPlan:
+        return ScanPlan(self.basis.size)
 
     @property
     def block_size(self) -> int:
         return max(1, super().block_size // 4)
 
     def _kept(self, value: Array) -> Array:
-        return jnp.arange(self.scan_size) <= value
+        return jnp.arange(self.basis.size) <= value
 
     def _mark(self, value: Array) -> Array:
         return jnp.where(value < self.design.level_count, 1, jnp.nan)

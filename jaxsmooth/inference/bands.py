@@ -16,8 +16,8 @@ from jax.scipy.special import betainc
 from jaxsmooth import criteria
 from jaxsmooth.inference.noise import estimate_noise
 from jaxsmooth.inference.posterior import Prior, tabulate
+from jaxsmooth.loops import block_length, map_blocks
 from jaxsmooth.seam import Problem
-from jaxsmooth.trees import map_blocks
 
 # Doubt about λ matters on small data only, and costs a fit for each quantile of its posterior.
 _AVERAGED_ROWS = 1024
@@ -71,7 +71,7 @@ def band(
 
     if averaged:
         values = jnp.exp(tabulate(problem, Prior(), passes=2).quantile(_QUANTILES))
-        found = map_blocks(at_value, jnp.append(value, values), max(1, 2**20 // len(x)))
+        found = map_blocks(at_value, jnp.append(value, values), block_length(len(x) // 2))
         centre = found[0][0]
         variance = jnp.mean(found[1][1:] + (found[0][1:] - centre[None]) ** 2, axis=0)
         sigma2, freedom, df = (jnp.mean(part[1:]) for part in found[2:])

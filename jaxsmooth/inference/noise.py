@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.basis import level_quantiles, ratio
+from jaxsmooth.levels import level_quantiles
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Problem
 
 _BINS = 32

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth.loops import map_blocks
 from jaxsmooth.seam import Problem, Totals
 from jaxsmooth.search.base import log_range
-from jaxsmooth.trees import map_blocks, pytree, static, traced
+from jaxsmooth.trees import pytree, static, traced
 
 _CELLS = 71
 

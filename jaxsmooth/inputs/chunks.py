@@ -8,8 +8,10 @@ import numpy as np
 from jaxsmooth.inputs.arrays import is_traced, read_column, read_x
 from jaxsmooth.inputs.data import Layout, aligned_empty, check_rows
 from jaxsmooth.inputs.labels import Labels, read_labelled, read_new_x
-from jaxsmooth.seam import NO_ROWS, Smoother
-from jaxsmooth.trees import block_length, pytree
+from jaxsmooth.loops import block_length
+from jaxsmooth.seam import Smoother
+from jaxsmooth.seam.problem import NO_ROWS
+from jaxsmooth.trees import pytree
 
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y and weights
 

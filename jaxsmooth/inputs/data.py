@@ -11,9 +11,11 @@ import numpy as np
 
 from jaxsmooth.checks import require
 from jaxsmooth.inputs.arrays import as_batch, as_floats, namespace, stays_on_device
+from jaxsmooth.levels import sorted_levels
+from jaxsmooth.loops import when
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, static, when, with_axes
+from jaxsmooth.trees import pytree, static, with_axes
 
 _LEAVE_OUT = "Use NaN or weight 0 to leave a row out."
 
@@ -246,7 +248,7 @@ def arrange_traced(
     if x.ndim == 1:
         # One sort serves every curve, because it does not depend on which rows are missing.
         order = jnp.argsort(jax.lax.stop_gradient(x))
-        levels, level_count = jnp.vectorize(_levels, signature="(n),(n)->(n),()")(
+        levels, level_count = jnp.vectorize(sorted_levels, signature="(n),(n)->(n),()")(
             with_axes(x[order], batch_ndim), live[..., order]
         )
         if sort:
@@ -256,7 +258,7 @@ def arrange_traced(
         levels, level_count = jnp.zeros((*live.shape[:-1], 0)), _count_distinct(jnp, _keys(jnp, x), live)
         if by_column:
             order = jnp.argsort(jax.lax.stop_gradient(x.T))
-            levels, _ = jnp.vectorize(_levels, signature="(n),(n)->(n),()")(
+            levels, _ = jnp.vectorize(sorted_levels, signature="(n),(n)->(n),()")(
                 with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order]
             )
 
@@ -281,16 +283,6 @@ def arrange_traced(
     return Data(design, y, distinct_rows, status), Layout(
         size=n, position=position, known=known, observed=observed
     )
-
-
-def _levels(x: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The distinct live values of an ascending x, then +inf, and their count."""
-    reached = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(x), -jnp.inf))
-    new = reached > jnp.append(-jnp.inf, reached[:-1])
-    slots = jnp.where(new, jnp.cumsum(new) - 1, len(x))
-    count = jnp.sum(new)
-    levels = jnp.zeros(len(x)).at[slots].add(x, mode="drop")
-    return jnp.where(jnp.arange(len(x)) < count, levels, jnp.inf), count
 
 
 def _weight_sums(xp: ModuleType, weights: Any, count: Any) -> tuple[Any, Any]:

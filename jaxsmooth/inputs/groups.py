@@ -13,7 +13,7 @@ import numpy as np
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.data import Data, Layout, arrange_traced, padded_size
 from jaxsmooth.inputs.dates import is_missing
-from jaxsmooth.trees import block_length
+from jaxsmooth.loops import block_length
 
 # Each width compiles afresh, which takes about as long as fitting this many more rows of padding.
 _SPARE_ROWS = 2**16

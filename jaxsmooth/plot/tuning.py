@@ -91,7 +91,7 @@ def _lines(problem: Problem, chosen: Array) -> Array:
     """For each tuned value, points along its range, with the others held at the choice."""
     if problem.smoother.stepwise:
         df = jnp.minimum(most_df(problem), problem.df_limits()[1])
-        return problem.candidates(jnp.minimum(df, problem.first_scan_df))[None]
+        return problem.candidates(jnp.minimum(df, problem.scan_plan.first_df))[None]
     rough, smooth = log_range(problem)
     values = jnp.exp(jnp.linspace(rough, smooth, _POINTS))
     if not problem.value_shape:

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxsmooth import linalg
 from jaxsmooth.criteria import Criterion
-from jaxsmooth.seam import DF_MARGIN, Problem
+from jaxsmooth.loops import map_blocks
+from jaxsmooth.seam import Problem
+from jaxsmooth.seam.problem import DF_MARGIN
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import map_blocks
 
 # Scores that differ by less than this share are equal up to rounding.
 TIE = 1e-12
@@ -96,7 +97,7 @@ def most_df(problem: Problem) -> Array:
 def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path:
     """scan(df, whether that is the end of the range), to a larger df while the best lies at the rough end."""
     end = jnp.minimum(most_df(problem), problem.df_limits()[1])
-    if problem.first_scan_df == math.inf:
+    if problem.scan_plan.first_df == math.inf:
         return scan(end, jnp.array(True))
 
     def widen(state: tuple) -> tuple:
@@ -106,9 +107,9 @@ def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path
         best = jnp.argmax(ties_for_best(path.scores))
         return ~is_last & (best >= len(path.scores) - 2), 8 * df, path
 
-    blank = Path(jnp.zeros(problem.scan_size), jnp.zeros(problem.scan_size))
+    blank = Path(jnp.zeros(problem.scan_plan.size), jnp.zeros(problem.scan_plan.size))
     return jax.lax.while_loop(
-        lambda state: state[0], widen, (jnp.array(True), float(problem.first_scan_df), blank)
+        lambda state: state[0], widen, (jnp.array(True), float(problem.scan_plan.first_df), blank)
     )[2]
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.criteria import CRITERIA, reml
-from jaxsmooth.links import link, previous_rows
+from jaxsmooth.loops import map_blocks
 from jaxsmooth.seam import Problem
+from jaxsmooth.seam.links import link, previous_rows
 from jaxsmooth.search.base import Search, follow_root, ranked
 from jaxsmooth.search.scan import TOLERANCE, refine_dips
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import map_blocks
 
 
 class Correlation(NamedTuple):

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsmooth.checks import require_count
 from jaxsmooth.criteria import Criterion
+from jaxsmooth.numerics import clamp
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import (
     Choice,
@@ -75,9 +76,7 @@ class Descent(Search):
         lower, upper = jnp.minimum(rough, smooth), jnp.maximum(rough, smooth)
 
         def scored_loss(t: Array) -> tuple[Array, Array]:
-            score = criterion.score(
-                frozen, jnp.exp(jnp.where(t < lower, lower, jnp.where(t > upper, upper, t)))
-            )
+            score = criterion.score(frozen, jnp.exp(clamp(t, lower, upper)))
             return criterion.loss(score, n), score
 
         def loss(t: Array) -> Array:

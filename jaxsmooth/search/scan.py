@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.basis import ratio
 from jaxsmooth.criteria import Criterion
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import (
     TIE,
@@ -48,7 +48,7 @@ _MAX_ROUNDS = 4
 @pytree
 class Scan(Search):
     def width(self, problem: Problem) -> int:
-        return problem.scan_size
+        return problem.scan_plan.size
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
@@ -58,7 +58,7 @@ class Scan(Search):
 
         def scan(df: Array, is_last: Array) -> Path:
             rough, smooth = log_range(frozen, is_last)
-            if frozen.first_scan_df < math.inf:
+            if frozen.scan_plan.first_df < math.inf:
                 rough = jnp.where(is_last, rough, frozen.log_guess(df))
             return _scan(partial(score, problem=frozen.for_scan()), smooth, rough, frozen)
 
@@ -76,13 +76,11 @@ class Scan(Search):
 
 def _scan(score: Callable[[Array], Array], smooth: Array, rough: Array, problem: Problem) -> Path:
     """Scores at equal steps, in as many rounds as the range needs. The last entry fills the unused rounds."""
-    size = problem.scan_size
-    if problem.scan_step == math.inf:
+    size, step, _ = problem.scan_plan
+    if step == math.inf:
         grid = jnp.linspace(smooth, rough, size)
         return Path(grid, score(grid))
-    rounds = jnp.clip(
-        jnp.ceil(jnp.abs(rough - smooth) / problem.scan_step / size).astype(int), 1, _MAX_ROUNDS
-    )
+    rounds = jnp.clip(jnp.ceil(jnp.abs(rough - smooth) / step / size).astype(int), 1, _MAX_ROUNDS)
     places = jnp.minimum(jnp.arange(_MAX_ROUNDS * size), rounds * size - 1)
     grid = smooth + (rough - smooth) * (places / places[-1])
     blocks = grid.reshape(_MAX_ROUNDS, size)

@@ -31,7 +31,7 @@ class ScanSteps(Search):
     """The best of the problem's candidates."""
 
     def width(self, problem: Problem) -> int:
-        return problem.scan_size
+        return problem.scan_plan.size
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
@@ -63,7 +63,7 @@ class NearestDf(Search):
     df: Any = traced(ndim=0)
 
     def width(self, problem: Problem) -> int:
-        return problem.scan_size
+        return problem.scan_plan.size
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen, wanted = problem.frozen(), jax.lax.stop_gradient(self.df)

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth import basis, penalty
+from jaxsmooth import penalty
 from jaxsmooth.checks import require_count
 from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
 from jaxsmooth.engines.penalized.penalties import Diagonal
+from jaxsmooth.levels import level_quantiles, levels_inside
 from jaxsmooth.seam import Design
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack
@@ -35,8 +36,8 @@ class AdaptiveSpline(ManyPenalties):
     """
 
     lam: Any = traced(default=None, ndim=0)
-    knots: Any = traced(default=None, ndim=1)
-    bounds: Any = traced(default=None, ndim=1)
+    knots: Any = traced(default=None, ndim=1, unit="position")
+    bounds: Any = traced(default=None, ndim=1, unit="position")
     penalties: int = static(default=5)
 
     def __post_init__(self) -> None:
@@ -56,9 +57,8 @@ class AdaptiveSpline(ManyPenalties):
         return 3
 
     def prepare(self, design: Design) -> JointProblem:
-        spline, status = PSpline(knots=0 if self.knots is None else self.knots, bounds=self.bounds).place(
-            design
-        )
+        spline = PSpline(knots=0 if self.knots is None else self.knots, bounds=self.bounds)
+        spline, status = spline.place(design)
         if self.knots is None:
             spline = dataclasses.replace(spline, knots=_default_knots(design, spline.bounds))
         pieces = spline.build()[0]
@@ -83,9 +83,7 @@ def _knot_count(xp: Any, distinct: Any) -> Any:
 
 def _default_knots(design: Design, bounds: Array) -> Array:
     """Quantiles of the distinct x inside the bounds, then spares, since their count is traced."""
-    lower, upper = bounds
-    first, end = jnp.sum(design.levels < lower), jnp.sum(design.levels <= upper)
-    inside, slots = jnp.maximum(end - first, 1), int(_knot_count(np, len(design.levels)))
-    count = _knot_count(jnp, inside)
-    knots = basis.level_quantiles(jnp.roll(design.levels, -first), inside, count, slots)
-    return jnp.where((jnp.arange(slots) < count) & (inside > 1), knots, upper)
+    levels, inside = levels_inside(design.levels, *bounds)
+    count, slots = _knot_count(jnp, inside), int(_knot_count(np, len(levels)))
+    knots = level_quantiles(levels, jnp.maximum(inside, 1), count, slots)
+    return jnp.where((jnp.arange(slots) < count) & (inside > 1), knots, bounds[1])

@@ -11,15 +11,16 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxsmooth.basis import knot_sequence
+from jaxsmooth.checks import require_basis_size
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
-from jaxsmooth.engines.penalized.joint import column_design, without
 from jaxsmooth.engines.penalized.penalties import Diagonal
 from jaxsmooth.engines.penalized.pieces import Pieces
 from jaxsmooth.engines.penalized.products import Spline
 from jaxsmooth.engines.penalized.stacks import Stack, Sum
+from jaxsmooth.numerics import without
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.smoothers.pspline import PSpline
-from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size
+from jaxsmooth.smoothers.several import FEWER_KNOTS, Block, OfSplines, outline_all
 from jaxsmooth.smoothers.tensor import Tensor, spline_block
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Several, pytree, traced
@@ -69,7 +70,7 @@ class _Line(Pieces):
 
 
 @pytree
-class Additive(ManyPenalties):
+class Additive(OfSplines):
     """y = α + Σ fⱼ(xⱼ), with every λ chosen together. Each term sums to zero over the data.
 
     `fit.terms[j]` is the fit of one term. `fit.coef` is α, followed by each term's coefficients.
@@ -81,9 +82,6 @@ class Additive(ManyPenalties):
     """
 
     terms: Any = traced(ndim=0, kw_only=False)
-
-    x_ndim: ClassVar[int] = 2
-    by_column: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if isinstance(self.terms, Several):
@@ -101,11 +99,6 @@ class Additive(ManyPenalties):
         object.__setattr__(self, "terms", Several(self.terms))
 
     @property
-    def lam(self) -> Any:
-        """Every spline's λ, along the last axis, or None if any is open."""
-        return self.value
-
-    @property
     def lams(self) -> list[Any]:
         return [spline.lam for term in self.terms for spline in _splines(term)]
 
@@ -113,8 +106,7 @@ class Additive(ManyPenalties):
         return dataclasses.replace(self, terms=Several([_with_lams(term, lams) for term in self.terms]))
 
     @property
-    def columns(self) -> list[Any]:
-        """Each term's columns of x: an index, or a tuple of them."""
+    def term_columns(self) -> list[Any]:
         indices = iter(range(3 * len(self.terms)))
         return [
             tuple(next(indices) for _ in term.margins) if isinstance(term, Tensor) else next(indices)
@@ -122,17 +114,17 @@ class Additive(ManyPenalties):
         ]
 
     def check_columns(self, count: int) -> None:
-        needed = sum(np.size(columns) for columns in self.columns)
+        needed = sum(np.size(columns) for columns in self.term_columns)
         if count != needed:
             raise ValueError(
                 f"`x` has {count} columns, but the `terms` take {needed}: one for each PSpline, Linear and "
                 "margin of a Tensor. To use a variable in two terms, repeat its column."
             )
-        require_basis_size(1 + sum(term.size - 1 for term in self.terms))
+        require_basis_size(1 + sum(term.size - 1 for term in self.terms), FEWER_KNOTS)
         self.check_lams()
 
     def outline(self, origin: Array | None) -> tuple[Self, Array]:
-        terms, x = outline_all(self.terms, origin, self.columns)
+        terms, x = outline_all(self.terms, origin, self.term_columns)
         return dataclasses.replace(self, terms=terms), x
 
     @property
@@ -140,7 +132,7 @@ class Additive(ManyPenalties):
         return all(term.is_outlined for term in self.terms)
 
     def prepare(self, design: Design) -> AdditiveProblem:
-        terms, columns = self.with_lams(iter([None] * len(self.lams))).terms, self.columns
+        terms, columns = self.with_lams(iter([None] * len(self.lams))).terms, self.term_columns
         alike: dict[Any, list[int]] = {}
         for j, term in enumerate(terms):
             leaves, structure = jax.tree.flatten(term)
@@ -194,7 +186,7 @@ def _with_lams(term: Any, lams: Iterator[Any]) -> Any:
 
 
 def _block(term: Any, columns: Array, design: Design) -> Block:
-    design = column_design(design, design.x[:, columns], design.levels[columns])
+    design = design.of_column(design.x[:, columns], design.levels[columns])
     if isinstance(term, PSpline):
         placed, status = term.place(design)
         return spline_block(placed, status, *placed.build(), design)

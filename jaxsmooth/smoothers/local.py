@@ -52,7 +52,7 @@ class LocalPolynomial(Windowed):
         kernel: `"gaussian"`, `"boxcar"`, `"triangular"`, `"epanechnikov"`, `"biweight"` or `"tricube"`.
     """
 
-    bandwidth: Any = traced(default=None, ndim=0)
+    bandwidth: Any = traced(default=None, ndim=0, unit="length")
     degree: int = static(default=1)
     kernel: str = static(default="gaussian")
 
@@ -61,7 +61,7 @@ class LocalPolynomial(Windowed):
 class NadarayaWatson(Windowed):
     """The kernel-weighted mean, lᵢ(x) ∝ wᵢK((xᵢ − x)/h): a `LocalPolynomial` of degree 0."""
 
-    bandwidth: Any = traced(default=None, ndim=0)
+    bandwidth: Any = traced(default=None, ndim=0, unit="length")
     kernel: str = static(default="gaussian")
 
     degree = 0
@@ -71,7 +71,7 @@ class NadarayaWatson(Windowed):
 class LocalAverage(Windowed):
     """The mean over |xᵢ − x| ≤ h, where h is the `bandwidth`. An empty window predicts NaN."""
 
-    bandwidth: Any = traced(default=None, ndim=0)
+    bandwidth: Any = traced(default=None, ndim=0, unit="length")
 
     degree = 0
     kernel = "boxcar"

@@ -10,13 +10,13 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.checks import require_count
+from jaxsmooth.checks import require_basis_size, require_count
 from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.chunks import Chunked
+from jaxsmooth.engines.penalized.bases import Basis
 from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
 from jaxsmooth.engines.penalized.penalties import Roots
-from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE, diagonalize
-from jaxsmooth.penalty import Split, split
+from jaxsmooth.engines.penalized.spectral import diagonalize
+from jaxsmooth.penalty import Separated, split
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack
 from jaxsmooth.status import Status
@@ -76,10 +76,7 @@ class Penalized(ManyPenalties):
                     f"The basis matrix has {count} columns, but `penalty{f'[{j}]' * self._listed}` has shape "
                     f"{penalty.shape[-2:]}. Give the penalty a row and a column for each basis function."
                 )
-        if count > MAX_BASIS_SIZE:
-            raise ValueError(
-                f"The basis has {count:,} columns, and the limit is {MAX_BASIS_SIZE:,}. Use fewer."
-            )
+        require_basis_size(count, "Use fewer columns.")
         if self.rank is not None and self.rank > count:
             raise ValueError(f"`rank` {self.rank} is above the size of `penalty`, {count}. Lower it.")
         if self._listed:
@@ -146,7 +143,7 @@ def _separate(matrices: Array, rank: int | None) -> tuple[Array, Roots, Array]:
     return coordinates, penalties, jnp.append(each.status, total.status)
 
 
-def _root(parts: Split) -> Array:
+def _root(parts: Separated) -> Array:
     """E with EᵀE = P. The coordinates are an orthogonal matrix with scaled rows."""
     inverse = parts.coordinates.T / jnp.sum(parts.coordinates**2, axis=1)[None]
     return jnp.sqrt(jnp.diag(parts.penalty))[:, None] * inverse
@@ -169,7 +166,7 @@ class _Listed(JointProblem):
 
 
 @pytree
-class _Columns(Chunked):
+class _Columns(Basis):
     coordinates: Array
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.checks import require_count
+from jaxsmooth.checks import require_count, require_pair
 from jaxsmooth.dense.projection import bin_index
 from jaxsmooth.engines.bins import BinsProblem
 from jaxsmooth.engines.orthogonal import PolynomialProblem, orthonormal
@@ -72,7 +72,7 @@ class Regressogram(Smoother):
     """
 
     bins: Any = traced(default=None, ndim=0)
-    bounds: Any = traced(default=None, ndim=1)
+    bounds: Any = traced(default=None, ndim=1, unit="position")
 
     tuned: ClassVar[str] = "bins"
     whole: ClassVar[bool] = True
@@ -83,21 +83,14 @@ class Regressogram(Smoother):
         return (value >= 1) & (value <= 2.0**53) & (value == value.round())
 
     def prepare(self, design: Design) -> BinsProblem:
-        if self.bounds is None:
-            bounds = jnp.stack([design.levels[0], design.levels[design.level_count - 1]])
-        elif self.bounds.shape == (2,):
-            bounds = jnp.asarray(self.bounds)
-        else:
-            raise ValueError(f"`bounds` has shape {self.bounds.shape}. Give (lower, upper).")
+        require_pair(self.bounds)
+        ends = (design.levels[0], design.levels[design.level_count - 1])
+        bounds = jnp.asarray(ends if self.bounds is None else self.bounds)
         inside = (design.weights > 0) & (bin_index(design.x, 1, bounds) == 0)
         levels = jnp.sum(bin_index(design.levels, 1, bounds) == 0)
         ordered = jnp.isfinite(bounds[1] - bounds[0]) & (bounds[0] < bounds[1])
-        if self.bounds is None:
-            status = flag(~ordered, Status.TOO_FEW_X)
-        else:
-            status = jnp.where(ordered, flag(levels == 0, Status.TOO_FEW_X), Status.BAD_BOUNDS).astype(
-                "int32"
-            )
+        unordered = Status.TOO_FEW_X if self.bounds is None else Status.BAD_BOUNDS
+        status = jnp.where(ordered, flag(levels == 0, Status.TOO_FEW_X), np.int32(unordered))
         return BinsProblem(
             smoother=dataclasses.replace(self, bounds=bounds),
             design=design,

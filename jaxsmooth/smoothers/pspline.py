@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth import basis
-from jaxsmooth.checks import require_count, require_name
+from jaxsmooth.checks import require_basis_size, require_count, require_name, require_pair
 from jaxsmooth.engines.penalized import banded
 from jaxsmooth.engines.penalized.pieces import Pieces
 from jaxsmooth.engines.penalized.products import Spline
-from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE, SpectralProblem, diagonalize
-from jaxsmooth.seam import EPS, Design, Smoother
+from jaxsmooth.engines.penalized.spectral import SpectralProblem, diagonalize
+from jaxsmooth.levels import level_quantiles, levels_inside
+from jaxsmooth.numerics import EPS
+from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Count, pytree, static, traced
 
@@ -43,13 +45,13 @@ class PSpline(Smoother):
     """
 
     lam: Any = traced(default=None, ndim=0)
-    knots: Any = traced(default=30, ndim=1)
-    bounds: Any = traced(default=None, ndim=1)
+    knots: Any = traced(default=30, ndim=1, unit="position")
+    bounds: Any = traced(default=None, ndim=1, unit="position")
     degree: int = static(default=3)
     basis: str = static(default="bspline")
     penalty: str | None = static(default=None)
     order: int | None = static(default=None)
-    period: Any = traced(default=None, ndim=0)
+    period: Any = traced(default=None, ndim=0, unit="length")
 
     tuned: ClassVar[str] = "lam"
     penalized: ClassVar[bool] = True
@@ -93,6 +95,9 @@ class PSpline(Smoother):
     def max_deriv(self) -> int:
         return self.degree
 
+    def period_of(self, column: int) -> Any:
+        return self.period
+
     @property
     def size(self) -> int:
         """The number of basis functions."""
@@ -119,15 +124,12 @@ class PSpline(Smoother):
         return banded.banded_problem(placed, design, y, status, pieces, band(pieces))
 
     def outline(self, origin: Array | None) -> tuple["PSpline", Array]:
-        knots, bounds = self.knots, self.bounds
-        if bounds is None and (self.period is None or isinstance(knots, Count)):
+        require_pair(self.bounds)
+        knots, bounds = self._given_knots()
+        if bounds is None:
             raise ValueError(
                 "A stream is read once, so its range is not known in time. Give every PSpline `bounds`."
             )
-        if bounds is None:
-            knots, bounds = jnp.sort(knots % self.period), jnp.stack([0, self.period])
-        elif bounds.shape != (2,):
-            raise ValueError(f"`bounds` has shape {bounds.shape}. Give (lower, upper).")
         inner = basis.even_sequence(knots, bounds, 0)[1:-1] if isinstance(knots, Count) else knots
         breaks, steps = basis.knot_sequence(inner, bounds, 0), np.arange(self.degree + 1) + 0.5
         nodes = breaks[:-1, None] + jnp.diff(breaks)[:, None] * steps[None] / len(steps)
@@ -135,6 +137,12 @@ class PSpline(Smoother):
             self, knots=knots if self._penalty == "difference" else inner, bounds=bounds
         )
         return fixed, jnp.append(nodes, breaks[-1])
+
+    def _given_knots(self) -> tuple[Any, Any]:
+        """The knots and bounds, as far as they need no data."""
+        if self.bounds is None and self.period is not None and not isinstance(self.knots, Count):
+            return jnp.sort(self.knots % self.period), jnp.stack([0, self.period])
+        return self.knots, self.bounds
 
     @property
     def is_outlined(self) -> bool:
@@ -144,15 +152,14 @@ class PSpline(Smoother):
 
     def place(self, design: Design) -> tuple["PSpline", Array]:
         """The smoother with its bounds and knots filled in, and whether they are valid."""
+        require_pair(self.bounds)
         levels, count = design.levels, design.level_count
         if self.period is not None:
             return self._place_cycle(design)
         if self.bounds is None:
             bounds, too_few = jnp.stack([levels[0], levels[count - 1]]), count < 2
-        elif self.bounds.shape == (2,):
-            bounds, too_few = self.bounds, count < max(self._order, 1)
         else:
-            raise ValueError(f"`bounds` has shape {self.bounds.shape}. Give (lower, upper).")
+            bounds, too_few = self.bounds, count < max(self._order, 1)
         lower, upper = bounds
         ordered = jnp.isfinite(upper - lower) & (lower < upper)
         status = jnp.maximum(flag(too_few, Status.TOO_FEW_X), flag(~ordered, Status.BAD_BOUNDS))
@@ -162,22 +169,19 @@ class PSpline(Smoother):
             ascending = jnp.all(jnp.diff(basis.knot_sequence(knots, bounds, 0)) >= 0)
             status = jnp.maximum(status, flag(~ascending, Status.BAD_KNOTS))
         elif self._penalty != "difference":
-            knots = basis.level_quantiles(levels, count, knots)
+            knots = level_quantiles(levels, count, knots)
             if self.bounds is not None:
                 knots = _keep_inside(knots, levels, bounds)
         return dataclasses.replace(self, knots=knots, bounds=bounds), status
 
     def _place_cycle(self, design: Design) -> tuple["PSpline", Array]:
-        knots, bounds, period = self.knots, self.bounds, self.period
-        if bounds is None and not isinstance(knots, Count):
-            knots, bounds = jnp.sort(knots % period), jnp.stack([0, period])
-        elif bounds is None:
+        (knots, bounds), period = self._given_knots(), self.period
+        if bounds is None:
             bounds = jnp.stack([design.levels[0], design.levels[0] + period])
-        if isinstance(knots, Count) and self._penalty != "difference" and bounds.shape == (2,):
+        if isinstance(knots, Count) and self._penalty != "difference":
             knots = basis.even_sequence(knots, bounds, 0)[1:-1]
-        placed, status = dataclasses.replace(self, knots=knots, bounds=bounds, period=None, order=0).place(
-            design
-        )
+        straight = dataclasses.replace(self, knots=knots, bounds=bounds, period=None, order=0)
+        placed, status = straight.place(design)
         spans = jnp.abs(bounds[1] - bounds[0] - period) <= 8 * EPS * jnp.max(jnp.abs(bounds))
         status = jnp.maximum(status, flag(~(spans & (period > 0)), Status.BAD_PERIOD))
         status = jnp.where(design.level_count < 2, np.int32(Status.TOO_FEW_X), status)
@@ -188,11 +192,7 @@ class PSpline(Smoother):
         degree, order = self.degree, self._order
         count = self.knots if isinstance(self.knots, Count) else len(self.knots)
         size = count + degree + 1
-        if size > MAX_BASIS_SIZE:
-            raise ValueError(
-                f"`knots` gives {size:,} basis functions, and the limit is {MAX_BASIS_SIZE:,}. "
-                "Use fewer, or SmoothingSpline(), which has a knot at every x."
-            )
+        require_basis_size(size, "Use fewer `knots`, or SmoothingSpline(), which has a knot at every x.")
         if order > size:
             raise ValueError(
                 f"`order` {order} is above the {size} basis functions. Lower it, or add `knots`."
@@ -225,12 +225,11 @@ class PSpline(Smoother):
 def _keep_inside(knots: Array, levels: Array, bounds: Array) -> Array:
     """Where the bounds cut off some quantiles, take those of the x inside, or failing that equal steps."""
     lower, upper = bounds
-    first, end = jnp.sum(levels < lower), jnp.sum(levels <= upper)
-    inside = basis.level_quantiles(jnp.roll(levels, -first), jnp.maximum(end - first, 1), len(knots))
-    inside = jnp.where(end - first > 1, inside, basis.even_sequence(len(knots), bounds, 0)[1:-1])
-    return jnp.where(
-        jnp.all((lower < knots) & (knots < upper)) & (levels[1 % len(levels)] < jnp.inf), knots, inside
-    )
+    levels_in, count = levels_inside(levels, lower, upper)
+    inside = level_quantiles(levels_in, jnp.maximum(count, 1), len(knots))
+    inside = jnp.where(count > 1, inside, basis.even_sequence(len(knots), bounds, 0)[1:-1])
+    uncut = jnp.all((lower < knots) & (knots < upper)) & (levels[1 % len(levels)] < jnp.inf)
+    return jnp.where(uncut, knots, inside)
 
 
 @pytree

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.checks import require
-from jaxsmooth.engines.penalized.spectral import MAX_BASIS_SIZE
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import Several
+
+FEWER_KNOTS = "Give each spline fewer `knots`: a Tensor has the product of its margins' sizes."
 
 
 class ManyPenalties(Smoother):
@@ -50,6 +51,18 @@ class ManyPenalties(Smoother):
         for j, lam in enumerate(self.lams):
             if lam is not None:
                 require(self.admits(lam), lam, f"lam[{j}]", self.valid_values)
+
+
+class OfSplines(ManyPenalties):
+    """A smoother with a spline for each column of x, which keeps its own λ."""
+
+    x_ndim: ClassVar[int] = 2
+    by_column: ClassVar[bool] = True
+
+    @property
+    def lam(self) -> Any:
+        """Every spline's λ, along the last axis, or None if any is open."""
+        return self.value
 
 
 def stack(lams: Sequence[Any]) -> Any:
@@ -89,14 +102,6 @@ def outline_all(parts: Several, origin: Array | None, columns: Sequence[Any]) ->
     return Several(fixed), jnp.column_stack(
         [x[np.maximum(np.arange(len(x) - longest, len(x)), 0)] for x in rows]
     )
-
-
-def require_basis_size(size: int) -> None:
-    if size > MAX_BASIS_SIZE:
-        raise ValueError(
-            f"The basis has {size:,} functions, and the limit is {MAX_BASIS_SIZE:,}. Give each spline fewer "
-            "`knots`: a Tensor has the product of its margins' sizes."
-        )
 
 
 class Block(NamedTuple):

@@ -4,26 +4,27 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth.checks import require_basis_size
 from jaxsmooth.engines.penalized.additive import name_constant_columns
-from jaxsmooth.engines.penalized.joint import JointProblem, column_design
+from jaxsmooth.engines.penalized.joint import JointProblem
 from jaxsmooth.engines.penalized.penalties import Diagonal
 from jaxsmooth.engines.penalized.products import Product, Spline
 from jaxsmooth.engines.penalized.spectral import diagonalize
 from jaxsmooth.seam import Design
 from jaxsmooth.smoothers.pspline import PSpline
-from jaxsmooth.smoothers.several import Block, ManyPenalties, outline_all, require_basis_size
+from jaxsmooth.smoothers.several import FEWER_KNOTS, Block, OfSplines, outline_all
 from jaxsmooth.status import Status
 from jaxsmooth.trees import Several, pytree, traced
 
 
 @pytree
-class Tensor(ManyPenalties):
+class Tensor(OfSplines):
     """A surface in two or three variables, with a λ for each direction.
 
     The basis holds every product of its margins' functions. Each margin's penalty is integrated over
@@ -34,9 +35,6 @@ class Tensor(ManyPenalties):
     """
 
     margins: Any = traced(ndim=0, kw_only=False)
-
-    x_ndim: ClassVar[int] = 2
-    by_column: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if isinstance(self.margins, Several):
@@ -50,11 +48,6 @@ class Tensor(ManyPenalties):
         object.__setattr__(self, "margins", Several(self.margins))
 
     @property
-    def lam(self) -> Any:
-        """The margins' λ, along the last axis, or None if any is open."""
-        return self.value
-
-    @property
     def lams(self) -> list[Any]:
         return [margin.lam for margin in self.margins]
 
@@ -65,6 +58,9 @@ class Tensor(ManyPenalties):
     def max_deriv(self) -> tuple[int, ...]:
         return tuple(margin.degree for margin in self.margins)
 
+    def period_of(self, column: int) -> Any:
+        return self.margins[column].period
+
     @property
     def size(self) -> int:
         return math.prod(margin.size for margin in self.margins)
@@ -74,7 +70,7 @@ class Tensor(ManyPenalties):
             raise ValueError(
                 f"`x` has {count} columns, but Tensor has {len(self.margins)} `margins`. Give one for each."
             )
-        require_basis_size(self.size)
+        require_basis_size(self.size, FEWER_KNOTS)
         self.check_lams()
 
     def outline(self, origin: Array | None) -> tuple[Self, Array]:
@@ -100,7 +96,7 @@ class Tensor(ManyPenalties):
 
     def block(self, design: Design) -> Block:
         margins = [
-            _margin(margin, column_design(design, design.x[:, j], design.levels[j]))
+            _margin(margin, design.of_column(design.x[:, j], design.levels[j]))
             for j, margin in enumerate(self.margins)
         ]
         basis = Product(margins=tuple(margin.basis for margin in margins))

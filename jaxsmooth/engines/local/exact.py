@@ -5,7 +5,7 @@ larger fits in x, y and the weights.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array
 from jaxsmooth import kernels
 from jaxsmooth.dense.local import local_rows
 from jaxsmooth.kernels import Kernel
+from jaxsmooth.loops import map_chunks
 from jaxsmooth.seam import Design
 
 TILE = 32
@@ -43,7 +44,7 @@ def at_points(
         result = use(local_rows(window, design.x, design.weights[None], deriv)[0])
         return jnp.where(window.size.reshape(-1, *[1] * (result.ndim - 1)) > deriv, result, jnp.nan)
 
-    return _in_tiles(one_tile, x)
+    return map_chunks(one_tile, x, TILE)
 
 
 def at_rows(design: Design, kernel: Kernel, degree: int, bandwidth: Array, y: Array, tied: Array) -> AtRows:
@@ -69,14 +70,4 @@ def at_rows(design: Design, kernel: Kernel, degree: int, bandwidth: Array, y: Ar
         blank = AtRows(*[jnp.zeros(len(rows))] * 3)
         return jax.lax.cond(jnp.any(weights[rows] > 0), one_tile, lambda _: blank, rows)
 
-    return _in_tiles(unless_padding, everyone)
-
-
-def _in_tiles(function: Callable[[Array], Any], items: Array) -> Any:
-    count = len(items)
-    if count <= TILE:
-        return function(items)
-    tiles = jnp.pad(items, (0, -count % TILE), mode="edge").reshape(-1, TILE)
-    # Without the checkpoint a gradient would keep all n² weights.
-    results = jax.lax.map(jax.checkpoint(function, prevent_cse=False), tiles)
-    return jax.tree.map(lambda leaf: leaf.reshape(tiles.size, *leaf.shape[2:])[:count], results)
+    return map_chunks(unless_padding, everyone, TILE)

@@ -15,7 +15,11 @@ from jaxsmooth.engines.local import exact, proxies, sweep, walk
 from jaxsmooth.engines.local.exact import AtRows
 from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
 from jaxsmooth.kernels import Kernel
-from jaxsmooth.seam import DF_MARGIN, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.levels import opens_level
+from jaxsmooth.loops import block_length
+from jaxsmooth.numerics import ratio
+from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
+from jaxsmooth.seam.problem import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static
 
@@ -120,22 +124,17 @@ class LocalProblem(Problem):
         return dataclasses.replace(self, response=self.response._replace(tree=tree))
 
     @property
-    def scan_size(self) -> int:
+    def scan_plan(self) -> ScanPlan:
         """The criteria of large samples have fewer dips, and a Gaussian's have no kinks."""
-        rows = self.level.shape[-1]
-        if not self.kernel.continuous:
-            return 256 if rows <= 4096 else 64
-        if self.kernel.compact:
-            return 256 if self.is_small else 128 if rows <= 4096 else 48
-        return 64 if self.is_small else 24
-
-    @property
-    def first_scan_df(self) -> float:
-        return math.inf if self.is_small else 500
+        compact = (256, 128, 48) if self.kernel.continuous else (256, 256, 64)
+        small, medium, large = compact if self.kernel.compact else (64, 24, 24)
+        if self.is_small:
+            return ScanPlan(small)
+        return ScanPlan(medium if self.level.shape[-1] <= 4096 else large, first_df=500)
 
     @property
     def block_size(self) -> int:
-        return max(1, 2**18 // (exact.TILE * self.level.shape[-1]))
+        return block_length(2 * exact.TILE * self.level.shape[-1])
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
         design, y = jax.lax.stop_gradient((self.design, y))
@@ -169,9 +168,7 @@ class LocalCurve(Curve):
 
 def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> LocalProblem:
     weights, live = jax.lax.stop_gradient(design.weights), design.weights > 0
-    reached = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(design.x), -jnp.inf))
-    new = reached > jnp.append(-jnp.inf, reached[:-1])
-    level = jnp.maximum(jnp.cumsum(new, dtype="int32") - 1, 0)
+    level = jnp.maximum(jnp.cumsum(opens_level(design.x, live), dtype="int32") - 1, 0)
     rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
     return LocalProblem(
         smoother=smoother,
@@ -206,8 +203,7 @@ def _exact_totals(problem: LocalProblem, h: Array) -> Array:
 
 def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, variance: bool) -> Array:
     def use(rows: Array) -> Array:
-        weights = problem.design.weights
-        return rows**2 @ (1 / jnp.where(weights > 0, weights, 1)) if variance else rows @ _centred(problem)
+        return rows**2 @ ratio(1.0, problem.design.weights) if variance else rows @ _centred(problem)
 
     return exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
 
@@ -230,12 +226,12 @@ def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
     tree, level = problem.response.tree, problem.level
     residual, slack = (array.ravel()[level] for array in by_level)
     w, wy = (column[tree.leaves :].ravel()[level] for column in tree.sums[:2])
-    share, level_mean = proxies.mean(w, problem.design.weights), proxies.mean(w, wy)
+    share, level_mean = ratio(problem.design.weights, w), ratio(wy, w)
     leverage = share * (1 - slack)
     # The other rows at the same x keep their part of the level's leverage.
     slack += jnp.where(problem.tied, (1 - share) * (1 - slack), 0)
     own_residual = residual + jnp.where(problem.tied, _centred(problem) - level_mean, 0)
-    left_out = jnp.where(slack > 0, proxies.mean(slack, own_residual), jnp.inf)
+    left_out = jnp.where(slack > 0, ratio(own_residual, slack), jnp.inf)
     return AtRows(level_mean - residual, leverage, left_out)
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmooth.numerics import ratio
 from jaxsmooth.trees import pytree
 
 MAX_WIDTH = 2.0  # proxies are then good to about 1e-11; the error grows as the width to the 16th
@@ -81,10 +82,6 @@ def chebyshev_transform(count: int) -> np.ndarray:
     return np.linalg.inv(np.polynomial.chebyshev.chebvander(chebyshev_points(count), count - 1))
 
 
-def mean(weights: Array, weighted: Array) -> Array:
-    return weighted / jnp.where(weights > 0, weights, 1)
-
-
 def eliminate(gram: Array) -> tuple[Array, Array]:
     """The unit lower triangular E and the pivots D with EGEᵀ = D, over the two leading axes."""
     size = len(gram)
@@ -94,7 +91,7 @@ def eliminate(gram: Array) -> tuple[Array, Array]:
     for k in range(size):
         # A pivot below rounding is noise, but still a step towards a better basis.
         pivots.append(jnp.maximum(rows[k][k], 1e-15 * jnp.abs(gram[k, k])))
-        rows[k + 1 :] = [row - mean(pivots[k], row[k])[None] * rows[k] for row in rows[k + 1 :]]
+        rows[k + 1 :] = [row - ratio(row[k], pivots[k])[None] * rows[k] for row in rows[k + 1 :]]
     return jnp.stack(rows)[:, size:], jnp.stack(pivots)
 
 
@@ -109,8 +106,8 @@ def build(
         return jax.ops.segment_sum(values, level, len(levels), indices_are_sorted=True).reshape(-1, points)
 
     w, wy = by_level(weights), by_level(weights * y)
-    within = by_level(weights * (y - mean(w, wy).ravel()[level]) ** 2)
-    squares = within + w * (mean(w, wy) - mean(w.sum(1), wy.sum(1))[:, None]) ** 2
+    within = by_level(weights * (y - ratio(wy, w).ravel()[level]) ** 2)
+    squares = within + w * (ratio(wy, w) - ratio(wy.sum(1), w.sum(1))[:, None]) ** 2
 
     first, last = _extents(leaves)
     tree = Tree(
@@ -173,8 +170,8 @@ def _upwards(combine: Callable[[Array, Array], Array], leaves: Array) -> Array:
 def _merge(tree: Tree, parents: Array, w: Array, wy: Array, squares: Array) -> tuple[Array, ...]:
     """The parents' proxies, from the sums of their children."""
     children = (2 * parents[:, None] + jnp.arange(2)[None]).ravel()
-    own = mean(w.sum(1), wy.sum(1))[:, None]
-    shift = own - jnp.repeat(mean(*(a.reshape(len(parents), -1).sum(1) for a in (w, wy))), 2)[:, None]
+    own = ratio(wy.sum(1), w.sum(1))[:, None]
+    shift = own - jnp.repeat(ratio(*(a.reshape(len(parents), -1).sum(1) for a in (wy, w))), 2)[:, None]
     squares = squares + shift * (2 * (wy - own * w) + shift * w)
 
     u = tree.to_unit(children // 2, *tree.positions(children)).reshape(len(parents), -1).T

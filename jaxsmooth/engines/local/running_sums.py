@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines.local.proxies import Tree, eliminate, mean
+from jaxsmooth.engines.local.proxies import Tree, eliminate
 from jaxsmooth.kernels import Kernel, support_edge
-from jaxsmooth.seam import EPS
+from jaxsmooth.numerics import EPS, ratio
 
 _TOLERANCE = 5e-9  # of a bound that overstates the error many times
 
@@ -57,7 +57,7 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
     left, right = moments(w, 2 * degree + 1), moments(wy, degree + 1)
     lower, pivots = eliminate(jnp.stack([jnp.stack(left[i : i + degree + 1]) for i in range(degree + 1)]))
     row = [
-        sum(lower[k, j] * mean(pivots[k], lower[k, 0]) for k in range(degree + 1)) for j in range(degree + 1)
+        sum(lower[k, j] * ratio(lower[k, 0], pivots[k]) for k in range(degree + 1)) for j in range(degree + 1)
     ]
     value, slack = sum(map(jnp.multiply, row, right)), 1 - w * row[0]
 
@@ -65,7 +65,7 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
     growth = EPS * 4**degree * sum(jnp.abs(c) * 2**k for k, c in terms.items())
     allowed = _TOLERANCE * jnp.min(pivots, 0)
     weights, sizes = _running(w), _running(jnp.abs(wy))
-    mean_size = mean(weights[stop] - weights[start], sizes[stop] - sizes[start])
+    mean_size = ratio(sizes[stop] - sizes[start], weights[stop] - weights[start])
     trusted = (
         (growth * weights[stop] <= allowed)
         & (growth * sizes[stop] <= allowed * mean_size)
@@ -75,7 +75,7 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
         & (stop - start > degree + 1)
         & (slack > 0.1)
     )
-    results = jnp.where(trusted, mean(w, wy) - value, 0), jnp.where(trusted, slack, 1), trusted | (w == 0)
+    results = jnp.where(trusted, ratio(wy, w) - value, 0), jnp.where(trusted, slack, 1), trusted | (w == 0)
     residual, slack, trusted = (array.reshape(-1, tree.points) for array in results)
     return residual, slack, trusted
 

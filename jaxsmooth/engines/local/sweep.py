@@ -16,8 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.engines.local import running_sums, walk
-from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, mean, span
+from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, span
 from jaxsmooth.kernels import Kernel
+from jaxsmooth.numerics import ratio
 
 T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
@@ -74,9 +75,9 @@ def cv(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, weight: Array)
 
     def add_leaves(state: tuple, leaves: Leaves) -> tuple:
         w, within = _leaf_sums(tree, leaves)
-        slack = jnp.where(w > 0, leaves.slack + (1 - leaves.slack) * mean(w, w - weight), 1)
+        slack = jnp.where(w > 0, leaves.slack + (1 - leaves.slack) * ratio(w - weight, w), 1)
         within = jnp.where(w > weight, within, 0)
-        squares = mean(slack, mean(slack, within)) + w * mean(slack, leaves.residual) ** 2
+        squares = ratio(ratio(within, slack), slack) + w * ratio(leaves.residual, slack) ** 2
         return state[0] + jnp.sum(jnp.where(slack > 0, squares, jnp.inf)), _store(state[1], leaves)
 
     def add_pieces(state: tuple, pieces: Pieces, wanted: Array) -> tuple[tuple, Array]:
@@ -100,7 +101,7 @@ def _leaf_sums(tree: Tree, leaves: Leaves) -> tuple[Array, Array]:
 def _squared_residuals(tree: Tree, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:
     """The proxies of w(y − ŷ)², and which of the `wanted` pieces keep enough digits."""
     w, wy, squares = (column[pieces.nodes] for column in tree.sums)
-    centre = mean(w.sum(1), wy.sum(1))[:, None]
+    centre = ratio(wy.sum(1), w.sum(1))[:, None]
     value = pieces.value - centre
     residual = squares - value * (2 * (wy - centre * w) - value * w)
     return residual, wanted & (residual.sum(1) >= 1e-3 * squares.sum(1))
@@ -130,7 +131,7 @@ def _sweep(
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
         slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * pieces.gain), 0)
         number = jnp.where(active & is_leaf, nodes - tree.leaves, tree.leaves)
-        result = visit(result, Leaves(number, slack * (mean(w, wy) - pieces.value), slack))
+        result = visit(result, Leaves(number, slack * (ratio(wy, w) - pieces.value), slack))
         if kernel.compact:
             return head, tail, queue, result
 
@@ -187,7 +188,7 @@ def _is_smooth(tree: Tree, pieces: Pieces) -> Array:
     last_two = chebyshev_transform(tree.points)[-2:].T
     value_error, gain_error = (jnp.abs(a @ last_two).sum(1) for a in (pieces.value, pieces.gain))
     w, _, squares = (column[pieces.nodes].sum(1) for column in tree.sums)
-    scale = jnp.abs(pieces.value).min(1) + jnp.sqrt(jnp.abs(mean(w, squares)))
+    scale = jnp.abs(pieces.value).min(1) + jnp.sqrt(jnp.abs(ratio(squares, w)))
     # A level with nearly all the leverage needs its left-out fit, which only a leaf gives.
     modest = tree.heaviest[pieces.nodes] * pieces.gain.max(1) < 0.5
     tolerance = _TOLERANCE * (tree.max_width / MAX_WIDTH) ** 14
@@ -209,7 +210,7 @@ def _interpolate(tree: Tree, pieces: Pieces, wanted: Array, visit: Callable[[T, 
         u = jnp.clip(tree.to_unit(pieces.nodes[piece], *tree.positions(nodes)), -1, 1)
         value, gain = (_clenshaw(series[piece], u) for series in expansions)
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
-        return visit(result, Leaves(index, mean(w, wy) - value, 1 - w * gain))
+        return visit(result, Leaves(index, ratio(wy, w) - value, 1 - w * gain))
 
     return jax.lax.fori_loop(0, -(-ends[-1] // block), one_block, result)
 

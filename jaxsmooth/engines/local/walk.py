@@ -13,8 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import kernels
-from jaxsmooth.engines.local.proxies import Tree, eliminate, mean, span
+from jaxsmooth.engines.local.proxies import Tree, eliminate, span
 from jaxsmooth.kernels import Kernel, Window
+from jaxsmooth.numerics import ratio
 
 _MIN_PIVOT = 1e-4
 _MAX_PASSES = 4
@@ -83,7 +84,7 @@ def fit(
         lower, pivots = eliminate(gram)
         mix = jnp.sum(lower[:, :, None] * last.mix[None], 1)
         orthogonal = jnp.sum(mix * at_target[None], 1)
-        scaled = jnp.where(used, mean(pivots, orthogonal), 0)
+        scaled = jnp.where(used, ratio(orthogonal, pivots), 0)
         row = jnp.sum(lower * scaled[:, None], 0)  # l(t), as a combination of the columns just summed
         if variance:
             gain = jnp.sum(row[:, None] * squared * row[None], (0, 1))

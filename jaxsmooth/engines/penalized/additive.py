@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.penalized.joint import JointProblem, column_design, count_levels
-from jaxsmooth.engines.penalized.spectral import BasisCurve
-from jaxsmooth.engines.penalized.stacks import Sum
+from jaxsmooth.engines.penalized.bases import BasisCurve, too_small
+from jaxsmooth.engines.penalized.joint import JointProblem
+from jaxsmooth.engines.penalized.stacks import Stack, Sum
+from jaxsmooth.levels import count_levels
 from jaxsmooth.seam import Design, Problem, Totals
-from jaxsmooth.status import FIRST_FAILURE, Status, flag
+from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.trees import pytree, static
 
 
@@ -37,12 +38,11 @@ class AdditiveProblem(JointProblem):
         return self.basis.stacks[stack].columns[member]
 
     def terms(self) -> tuple[Problem, ...]:
-        shared = {name: getattr(self, name) for name in ("status", "y", "distinct_rows", "rounding", "noise")}
         x, levels = self.design.x, self.design.levels
 
         def view(j: int, stack: int, member: int) -> TermProblem:
             columns = np.array(self._columns(j))
-            design = column_design(self.design, x[..., columns], levels[..., columns, :])
+            design = self.design.of_column(x[..., columns], levels[..., columns, :])
             if columns.ndim:
                 design = dataclasses.replace(design, level_count=self.design.level_count)
             return TermProblem(
@@ -51,34 +51,33 @@ class AdditiveProblem(JointProblem):
                 whole=self,
                 stack=stack,
                 member=np.full((1,) * self.status.ndim, member),
-                **shared,
-            )
+                status=self.status,
+                y=self.y,
+            ).in_place_of(self)
 
         return tuple(view(j, *place) for j, place in enumerate(self.places))
 
     def advice(self, value: Array) -> Array:
-        crowded = []
-        free, counts = self.basis.split(self.penalties.free), count_levels(self.design.levels)
-        for stack, dfs, frees in zip(
-            self.basis.stacks, self.basis.split(self.unknown_dfs(value)), free, strict=True
-        ):
-            size, levels = stack.basis.size, counts[np.array(stack.columns).reshape(stack.count, -1)] * 1.0
-            room = jnp.minimum(jnp.prod(levels, axis=1), self.design.level_count) > size
-            crowded.append((1 + dfs.sum(1) > 0.8 * size) & (1 + frees.sum(1) < size) & room)
-        return flag(jnp.any(jnp.concatenate(crowded)), Status.BASIS_TOO_SMALL)
+        def of_stack(stack: Stack, dfs: Array, free: Array) -> Array:
+            counts = count_levels(self.design.levels)[np.array(stack.columns).reshape(stack.count, -1)]
+            levels = jnp.minimum(jnp.prod(counts * 1.0, axis=1), self.design.level_count)
+            return too_small(stack.basis.size, 1 + dfs.sum(1), 1 + free.sum(1), levels)
+
+        parts = map(self.basis.split, (self.unknown_dfs(value), self.free))
+        return jnp.max(jnp.stack(list(map(of_stack, self.basis.stacks, *parts))))
 
     def explain(self, status: Status) -> str:
-        faulty, verb = np.flatnonzero(np.asarray(self.causes) == status), "is at fault"
-        if not len(faulty) and status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE:
+        faulty = np.flatnonzero(np.asarray(self.causes) == status)
+        collinear = status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE
+        if collinear:
             parts = self.basis.split(jnp.linalg.norm(self.collinearities()[0], axis=1) > 1e-4)
             faulty = np.flatnonzero([parts[stack][member].any() for stack, member in self.places])
-            verb = "are collinear"
-        columns = np.concatenate([np.ravel(self._columns(j)) for j in faulty] or [np.zeros(0, int)])
-        if not len(columns):
+        if not len(faulty):
             return ""
+        columns = np.concatenate([np.ravel(self._columns(j)) for j in faulty])
         return name_constant_columns(self.design, columns) or (
             f" Columns {columns.tolist()} of `x`, in `terms` {faulty.tolist()}, are collinear."
-            if verb == "are collinear"
+            if collinear
             else f" The cause lies in `terms[{faulty[0]}]`, on column {self._columns(faulty[0])} of `x`."
         )
 

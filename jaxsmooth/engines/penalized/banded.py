@@ -19,8 +19,8 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 
-from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.engines.penalized.bases import BasisCurve
 from jaxsmooth.engines.penalized.elimination import (
     back_substitute,
     eliminate,
@@ -29,9 +29,11 @@ from jaxsmooth.engines.penalized.elimination import (
     times_band,
 )
 from jaxsmooth.engines.penalized.pieces import Pieces, term_integrals
-from jaxsmooth.engines.penalized.spectral import BasisCurve, Response, SpectralProblem
+from jaxsmooth.engines.penalized.spectral import Response, SpectralProblem
+from jaxsmooth.loops import block_length, when
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
-from jaxsmooth.trees import block_length, pytree, static, when
+from jaxsmooth.trees import pytree, static
 
 MAX_SIZE = 100  # beyond it, even equally spaced knots fail the next limit
 _MAX_CONDITION = 1e7  # times the rounding unit, it bounds the relative error
@@ -87,9 +89,7 @@ class BandedProblem(SpectralProblem):
 
     def _whole(self) -> Problem:
         """The usual problem, for derivatives in the data and for whatever needs more than a solve."""
-        whole = self.smoother.prepare(self.design).with_y(self.y)
-        kept = {name: getattr(self, name) for name in ("status", "distinct_rows", "rounding", "noise")}
-        return dataclasses.replace(whole, **kept)
+        return self.smoother.prepare(self.design).with_y(self.y).in_place_of(self)
 
     def _fast(
         self, compute: Callable[[Self, Array], Any], definition: Callable[..., Any], value: Array

@@ -16,23 +16,27 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.pairs import hat_diagonal, linked_gram
-from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, inverse_factor, log_det_of
-from jaxsmooth.engines.penalized.spectral import Basis, BasisCurve, gram_root
-from jaxsmooth.seam import DF_MARGIN, EPS, Design, Problem, Totals
+from jaxsmooth.engines.penalized.bases import (
+    Basis,
+    BasisCurve,
+    Residuals,
+    gram_root,
+    hat_diagonal,
+    linked_gram,
+    residual_sums,
+    too_small,
+    weighted_rows,
+)
+from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of
+from jaxsmooth.loops import block_length, when
+from jaxsmooth.numerics import EPS, without
+from jaxsmooth.seam import Design, Problem, Totals
+from jaxsmooth.seam.problem import DF_MARGIN
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, static, when
+from jaxsmooth.trees import pytree, static
 
 # A column counts as collinear when the others leave less than this share of its sum of squares.
 COLLINEAR = 1e-12
-
-
-class Response(NamedTuple):
-    """Sums of the residuals r from a pilot fit. Sums of y itself would cancel on precise data."""
-
-    pilot: Array  # its θ
-    products: Array  # BᵀWr
-    squares: Array  # rᵀWr
 
 
 class Expansion(NamedTuple):
@@ -77,15 +81,22 @@ class JointProblem(Problem):
         )
         return dataclasses.replace(self, status=status, span=fixed._find_span(), free_log_det=free_log_det)
 
+    @property
+    def free(self) -> Array:
+        """Which unknowns no penalty holds."""
+        return self.penalties.free
+
     def _free_gram(self) -> Array:
-        free = self.penalties.free
+        free = self.free
         return jnp.where(free[:, None] & free[None], self.gram, jnp.eye(len(free)))
 
     def _free_whitener(self) -> Array:
         if self.root is None:
-            return inverse_factor(linalg.cholesky(self._free_gram()).T)
-        free = self.penalties.free
-        return inverse_factor(linalg.qr_upper(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)])))
+            return linalg.whitener(self._free_gram())
+        free = self.free
+        return linalg.inverse_factor(
+            linalg.qr_upper(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)]))
+        )
 
     def _is_regular(self, whitener: Array, matrix: Array) -> Array:
         least = COLLINEAR if self.root is None else COLLINEAR**2 * 100
@@ -111,7 +122,7 @@ class JointProblem(Problem):
             inverse = jnp.maximum(inverse, self.penalties.traces(light, whitener).first / light)
         return jnp.log(jnp.stack([DF_MARGIN / inverse, total / DF_MARGIN]))
 
-    def respond(self, y: Array) -> Response:
+    def respond(self, y: Array) -> Residuals:
         fixed, fixed_y = self.frozen(), stop_gradient(y)
         start = fixed._sums(fixed_y, None)
         whitener = fixed._factor(jnp.exp(fixed.span[0]) / DF_MARGIN)
@@ -120,12 +131,9 @@ class JointProblem(Problem):
         response = when(precise, lambda r: fixed._sums(fixed_y, whitener @ (r.products @ whitener)), start)
         return with_derivatives(response, JointProblem._sums, self, y, response.pilot)
 
-    def _sums(self, y: Array, pilot: Array | None) -> Response:
-        x = self.design.x
-        residuals = y if pilot is None else y - self.basis.evaluate(x, pilot, 0)
-        products = without(self.basis.project(x, self.design.weigh(residuals)), jnp.diag(self.gram) == 0)
-        pilot = jnp.zeros_like(products) if pilot is None else pilot
-        return Response(pilot, products, self.design.squares(residuals))
+    def _sums(self, y: Array, pilot: Array | None) -> Residuals:
+        sums = residual_sums(self.basis, self.design, y, pilot)
+        return sums._replace(products=without(sums.products, jnp.diag(self.gram) == 0))
 
     def _all(self, value: Array) -> Array:
         return self.given.at[np.array(self.tuned, int)].set(value)
@@ -137,9 +145,8 @@ class JointProblem(Problem):
 
     def _factor(self, lam: Array) -> Array:
         if self.root is None:
-            lower = linalg.cholesky(self.gram + self.penalties.matrix(lam))
-            return inverse_factor(lower.T)
-        return inverse_factor(linalg.qr_upper(jnp.vstack([self.penalties.root(lam), self.root])))
+            return linalg.whitener(self.gram + self.penalties.matrix(lam))
+        return linalg.inverse_factor(linalg.qr_upper(jnp.vstack([self.penalties.root(lam), self.root])))
 
     def whitener(self, lam: Array) -> Array:
         """Triangular S with SSᵀ = (BᵀWB + P(λ))⁻¹."""
@@ -158,7 +165,7 @@ class JointProblem(Problem):
     def _solve(self, whitener: Array) -> tuple[Array, Array]:
         """θ, and its distance from the pilot. The pilot's free part may be huge, so it stays out of both."""
         pilot, products, _ = self.response
-        held = jnp.where(self.penalties.free, 0, pilot)
+        held = jnp.where(self.free, 0, pilot)
         rest = whitener @ ((products + self._times_gram(held)) @ whitener)
         return (pilot - held) + rest, rest - held
 
@@ -193,9 +200,7 @@ class JointProblem(Problem):
             return jax.tree.map(lambda value, slope, bend: value + (slope + bend @ u / 2) @ u, *series)
         totals: Any = self._totals(lam, self.whitener(lam))
         held = (self._all(value) > 0) * 1.0 @ self.penalties.diagonals() > 0
-        return totals._replace(
-            log_det=jnp.where(jnp.all(held | self.penalties.free), totals.log_det, jnp.inf)
-        )
+        return totals._replace(log_det=jnp.where(jnp.all(held | self.free), totals.log_det, jnp.inf))
 
     def near(self, value: Array) -> Self:
         lam = self.lams(value)
@@ -255,9 +260,8 @@ class JointProblem(Problem):
 
     def rows_of(self, value: Array, functionals: Array) -> Array:
         """The rows l with lᵀy = functionals @ θ."""
-        whitener, design = self._data_whitener(value), self.design
-        thetas = functionals @ whitener @ whitener.T
-        return jax.vmap(lambda theta: design.weigh(self.basis.evaluate(design.x, theta, 0)))(thetas)
+        whitener = self._data_whitener(value)
+        return weighted_rows(self.basis, self.design, functionals @ whitener @ whitener.T)
 
     def correlated(self, design: Design) -> Self:
         informed = jnp.diag(self.gram) > 0
@@ -269,7 +273,7 @@ class JointProblem(Problem):
 
     def df_limits(self) -> tuple[Array, Array]:
         most = jnp.minimum(jnp.sum(jnp.diag(self.gram) > 0), self.design.level_count)
-        return jnp.sum(self.penalties.free * 1.0), most * 1.0
+        return jnp.sum(self.free * 1.0), most * 1.0
 
     def log_span(self) -> tuple[Array, Array]:
         rough, smooth = self.span[:, np.array(self.tuned, int)]
@@ -286,9 +290,8 @@ class JointProblem(Problem):
         return flag(~regular, Status.UNDETERMINED)
 
     def advice(self, value: Array) -> Array:
-        size = len(self.gram)
-        crowded = (jnp.sum(self.unknown_dfs(value)) > 0.8 * size) & (size > jnp.sum(self.penalties.free))
-        return flag(crowded & (self.design.level_count > size), Status.BASIS_TOO_SMALL)
+        df, nullity = jnp.sum(self.unknown_dfs(value)), jnp.sum(self.free)
+        return too_small(len(self.gram), df, nullity, self.design.level_count)
 
     @property
     def block_size(self) -> int:
@@ -296,7 +299,7 @@ class JointProblem(Problem):
 
     @property
     def totals_block_size(self) -> int:
-        return max(1, 2**20 // self.gram.shape[-1] ** 2)
+        return block_length(self.gram.shape[-1] ** 2 // 2)
 
 
 def rooted_sums(basis: Basis, design: Design) -> dict[str, Any]:
@@ -304,19 +307,3 @@ def rooted_sums(basis: Basis, design: Design) -> dict[str, Any]:
     root = linalg.qr_upper(stop_gradient(basis).root(stop_gradient(design)))
     gram = with_derivatives(root.T @ root, lambda b, d: b.gram(d, jnp.eye(len(root))), basis, design)
     return {"gram": gram, "root": root}
-
-
-def without(array: Array, mask: Array) -> Array:
-    """The array with its masked values set to 0, but with all its derivatives."""
-    return array - stop_gradient(jnp.where(mask, array, 0))
-
-
-def column_design(design: Design, x: Array, levels: Array) -> Design:
-    """The design of one column of a matrix x."""
-    return dataclasses.replace(design, x=x, levels=levels, level_count=count_levels(levels))
-
-
-def count_levels(levels: Array) -> Array:
-    """The finite entries along the last axis, which is sorted."""
-    counts = jax.vmap(lambda row: jnp.searchsorted(row, jnp.inf))(levels.reshape(-1, levels.shape[-1]))
-    return counts.astype(int).reshape(levels.shape[:-1])

@@ -21,10 +21,6 @@ class Traces(NamedTuple):
     third: Array  # tr VPᵢVPⱼVP
 
 
-def inverse_factor(upper: Array) -> Array:
-    return linalg.solve_triangular(upper, jnp.eye(len(upper)))
-
-
 def log_det_of(whitener: Array) -> Array:
     """log|A|, for a triangular S with SSᵀ = A⁻¹."""
     return -2 * jnp.sum(jnp.log(jnp.abs(jnp.diag(whitener))))
@@ -33,7 +29,7 @@ def log_det_of(whitener: Array) -> Array:
 def follow_whitener(whitener: Array, matrix: Array) -> Array:
     """A fixed S with SSᵀ = matrix⁻¹, moving with the matrix, whose own factor may be inaccurate."""
     change = whitener.T @ (matrix - stop_gradient(matrix)) @ whitener
-    return whitener @ inverse_factor(linalg.cholesky(jnp.eye(len(matrix)) + change).T)
+    return whitener @ linalg.whitener(jnp.eye(len(matrix)) + change)
 
 
 @pytree
@@ -179,4 +175,4 @@ class Roots(Penalties):
         return jnp.einsum("jrk,jrc->kc", self.roots, lam[:, None, None] * (self.roots @ columns[None]))
 
     def _whitener(self, lam: Array) -> Array:
-        return inverse_factor(linalg.qr_upper(jnp.vstack([self.root(lam), jnp.diag(self.free * 1.0)])))
+        return linalg.inverse_factor(linalg.qr_upper(jnp.vstack([self.root(lam), jnp.diag(self.free * 1.0)])))

@@ -18,15 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.basis import ratio
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.penalized.spectral import Basis
-from jaxsmooth.seam import EPS, Design
+from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.loops import fold_chunks
+from jaxsmooth.numerics import EPS, ratio
+from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 
 # Up to this many points, dense rows are faster: a batch of curves becomes one matrix product.
 DENSE_ROWS = 4096
-CHUNK = 8192
+ROW_WIDTH = 64  # the entries to allow a row, which gives the chunks on which one spline is fastest
 
 
 @pytree
@@ -143,28 +144,21 @@ class Pieces(Basis):
         s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
         return piece, s, (x - left) * rate
 
+    def terms(self, x: Array, degree: int, count: int) -> tuple[Array, Array]:
+        """The piece that holds each x, and the first `count` terms sᵈ⁻ᵏtᵏ of that degree there."""
+        piece, s, t = self.locate(x)
+        factors = [jnp.where(k < np.arange(count)[None], t[:, None], s[:, None]) for k in range(degree)]
+        return piece, math.prod(factors, start=jnp.ones((len(x), count)))
+
     def moments(self, x: Array, weights: Array, degree: int) -> Array:
-        """Σ w sᵈ⁻ᵏtᵏ in each piece, in chunks that fit a cache."""
+        """Σ w sᵈ⁻ᵏtᵏ in each piece."""
+        width = degree + 2 - degree % 2  # rows of even length vectorise
 
-        def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            piece, s, t = self.locate(chunk[0])
-            part = chunk[1][:, None] * np.ones((1, width))
-            for factor in range(degree):
-                part *= jnp.where(factor < np.arange(width)[None], t[:, None], s[:, None])
-            sums = (
-                jnp.zeros_like(total)
-                .at[piece]
-                .add(part, mode="promise_in_bounds", wrap_negative_indices=False)
-            )
-            return total + sums, None
+        def add(total: Array, x: Array, weights: Array) -> Array:
+            piece, terms = self.terms(x, degree, width)
+            return total + sum_by(piece, weights[:, None] * terms, len(total))
 
-        size, width = min(len(x), CHUNK), degree + 2 - degree % 2  # rows of even length vectorise
-        padding = (0, -len(x) % size)
-        chunks = (
-            jnp.pad(x, padding, mode="edge").reshape(-1, size),
-            jnp.pad(weights, padding).reshape(-1, size),
-        )
-        return jax.lax.scan(add, jnp.zeros((len(self.values), width)), chunks)[0][:, : degree + 1]
+        return fold_chunks(add, jnp.zeros((len(self.values), width)), x, weights, ROW_WIDTH)[:, : degree + 1]
 
     def _polynomial(self, x: Array, table: Array) -> Array:
         piece, s, t = self.locate(x)
@@ -188,14 +182,8 @@ class Pieces(Basis):
         return jnp.einsum("pki,pkl,plj->ij", table, self.piece_grams(design), table)
 
     def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
-        def terms(points: Array) -> tuple[Array, Array]:
-            piece, s, t = self.locate(points)
-            powers = np.arange(self.degree + 1)[None]
-            factors = [jnp.where(k < powers, t[:, None], s[:, None]) for k in range(self.degree)]
-            return piece, math.prod(factors, start=jnp.ones((len(points), self.degree + 1)))
-
         # Along ascending x both pieces only rise, so their sum tells the pairs of pieces apart.
-        (piece, one), (before, other) = terms(x), terms(earlier)
+        (piece, one), (before, other) = (self.terms(at, self.degree, self.degree + 1) for at in (x, earlier))
         pair, count = jnp.where(weights != 0, piece + before, -1), 2 * len(self.values)
         sums = jax.ops.segment_sum((weights[:, None] * one)[:, :, None] * other[:, None], pair, count)
         pieces = jnp.maximum(jax.ops.segment_max(piece, pair, count), 0)
@@ -219,9 +207,8 @@ class Pieces(Basis):
     def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
         if len(x) <= DENSE_ROWS:
             return super().squares(x, directions, variances, deriv)
-        table, degree = self._table(deriv) @ directions, self.degree - deriv
-        collect = _hankel(degree)[:, :, None] == np.arange(2 * degree + 1)
-        products = jnp.einsum("pki,pli,klm->pmi", table, table, collect * 1.0)
+        table = self._table(deriv) @ directions
+        products = jnp.einsum("pki,pli,klm->pmi", table, table, term_products(self.degree - deriv))
         return self._polynomial(x, products @ variances)
 
     def roughness(self) -> Array:
@@ -238,6 +225,17 @@ def term_integrals(degree: int) -> np.ndarray:
     """The integrals, over 0 ≤ t ≤ 1, of the products of the terms sᵈ⁻ᵏtᵏ."""
     integrals = np.array([1 / ((2 * degree + 1) * math.comb(2 * degree, k)) for k in range(2 * degree + 1)])
     return integrals[_hankel(degree)]
+
+
+def term_products(degree: int) -> np.ndarray:
+    """1 at [k, l, m] where terms k and l multiply to term m of twice the degree."""
+    return np.eye(2 * degree + 1)[_hankel(degree)]
+
+
+def sum_by(index: Array, values: Array, count: int) -> Array:
+    """`segment_sum` for indices that are known to be in range, which spares it a pass over them."""
+    sums = jnp.zeros((count, *values.shape[1:]))
+    return sums.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _small_root(gram: Array) -> Array:

@@ -17,10 +17,11 @@ from jax import Array
 
 from jaxsmooth import linalg
 from jaxsmooth.basis import row_products, wrap
-from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.penalized.pieces import Pieces
-from jaxsmooth.engines.penalized.spectral import Basis
+from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.engines.penalized.pieces import Pieces, sum_by, term_products
+from jaxsmooth.loops import chunk_length, fold_chunks, map_chunks
+from jaxsmooth.numerics import gauss_legendre
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 
@@ -69,12 +70,8 @@ class Spline(Basis):
 
     def locate(self, x: Array, power: int = 1) -> Located:
         """For a product of `power` such splines."""
-        piece, s, t = self.pieces.locate(self._inside(x))
         degree = power * self.pieces.degree
-        terms = jnp.ones((len(x), degree + 1))
-        for factor in range(degree):
-            terms *= jnp.where(factor < np.arange(degree + 1)[None], t[:, None], s[:, None])
-        return piece, terms
+        return self.pieces.terms(self._inside(x), degree, degree + 1)
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self.pieces.rows(self._inside(x), deriv) @ self.directions
@@ -111,11 +108,9 @@ class Spline(Basis):
         lower = self.pieces.breaks[0]  # nodes among timestamps would be rounded
         frames = self.pieces.frames.at[:, :2].add(-lower)
         pieces = dataclasses.replace(self.pieces, sequence=self.pieces.sequence - lower, frames=frames)
-        nodes, weights = np.polynomial.legendre.leggauss(pieces.degree + 1)
-        half = jnp.diff(pieces.breaks)[:, None] / 2
-        x = (pieces.breaks[:-1, None] + half * (nodes[None] + 1)).ravel()
+        x, weights = gauss_legendre(pieces.breaks, pieces.degree + 1)
         count = jnp.array(len(x))
-        design = Design(x=x, weights=(half * weights[None]).ravel(), levels=x, level_count=count, n=count)
+        design = Design(x=x, weights=weights, levels=x, level_count=count, n=count)
         return dataclasses.replace(self, pieces=pieces), design
 
 
@@ -126,13 +121,12 @@ def cell_moments(located: Sequence[Located], counts: Sequence[int]) -> Array:
         cell = cell * count + piece
         products = products[..., None] * jnp.expand_dims(terms, range(1, products.ndim))
     widths, axes = products.shape[1:], np.arange(2 * len(counts)).reshape(2, -1)
-    sums = jnp.zeros((math.prod(counts), *widths))
-    sums = sums.at[cell].add(products, mode="promise_in_bounds", wrap_negative_indices=False)
+    sums = sum_by(cell, products, math.prod(counts))
     return sums.reshape(*counts, *widths).transpose(axes.T.ravel()).reshape(np.multiply(counts, widths))
 
 
 @pytree
-class Product(Chunked):
+class Product(Basis):
     """Every product of one function from each margin, with the last margin's index running fastest."""
 
     margins: tuple[Spline, ...]
@@ -165,10 +159,8 @@ class Product(Chunked):
         sums = fold_chunks(
             add, jnp.zeros(np.multiply(counts, widths)), design.x, design.weights, math.prod(widths)
         )
-        for table, width in zip(tables, widths, strict=True):
-            powers = np.arange(table.shape[1])
-            collect = np.add.outer(powers, powers)[:, :, None] == np.arange(width)
-            pairs = jnp.einsum("pki,plj,klm->pmij", table, table, collect * 1.0)
+        for table in tables:
+            pairs = jnp.einsum("pki,plj,klm->pmij", table, table, term_products(table.shape[1] - 1))
             sums = jnp.tensordot(sums, pairs.reshape(-1, *pairs.shape[2:]), (0, 0))
         return sums.transpose(np.arange(sums.ndim).reshape(-1, 2).T.ravel()).reshape(self.size, self.size)
 
@@ -184,4 +176,4 @@ class Product(Chunked):
             *others, last = self._margin_rows(x, deriv)
             return jnp.sum(reduce(row_products, others) * (last @ theta.reshape(-1, last.shape[1]).T), axis=1)
 
-        return map_chunks(surface, x, self.size // self.margins[-1].size)
+        return map_chunks(surface, x, chunk_length(len(x), self.size // self.margins[-1].size))

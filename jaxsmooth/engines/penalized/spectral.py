@@ -5,7 +5,6 @@ held fixed, as mere coordinates, and derivatives come from a Cholesky solve in t
 """
 
 import dataclasses
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -15,87 +14,34 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.basis import ratio
 from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.pairs import dense_cross_gram, hat_diagonal, linked_gram
-from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.engines.penalized.bases import (
+    Basis,
+    BasisCurve,
+    gram_root,
+    hat_diagonal,
+    linked_gram,
+    residual_sums,
+    too_small,
+    weighted_rows,
+)
+from jaxsmooth.loops import block_length, when
+from jaxsmooth.numerics import ratio
+from jaxsmooth.seam import Design, Problem, Smoother, Totals
+from jaxsmooth.seam.problem import DF_MARGIN
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import block_length, pytree, when
+from jaxsmooth.trees import pytree
 
 T = TypeVar("T")
-MAX_BASIS_SIZE = 2048
 _GROUP = 4  # so many factors of a determinant cannot overflow
 
 
-class Basis(ABC):
-    """Functions b(x) with unknowns θ, as a pytree. B is the matrix of their values at the data."""
-
-    @abstractmethod
-    def rows(self, x: Array, deriv: int) -> Array: ...
-
-    @abstractmethod
-    def coefficients(self, theta: Array) -> Array:
-        """θ in the coordinates that the user knows."""
-
-    def root(self, design: Design) -> Array:
-        """F with FᵀF = BᵀWB, and at least as many rows as columns."""
-        weighted = jnp.sqrt(design.weights)[:, None] * self.rows(design.x, 0)
-        return jnp.pad(weighted, ((0, max(weighted.shape[1] - len(weighted), 0)), (0, 0)))
-
-    def gram(self, design: Design, directions: Array) -> Array:
-        """BᵀWB between the given directions."""
-        rows = self.rows(design.x, 0) @ directions
-        return rows.T @ (design.weights[:, None] * rows)
-
-    def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
-        """Σ weights b(x) b(earlier)ᵀ between the directions, where `earlier` is each row's previous x."""
-        return dense_cross_gram(self, x, earlier, weights, directions)
-
-    def project(self, x: Array, values: Array) -> Array:
-        """Bᵀ values."""
-        return values @ self.rows(x, 0)
-
-    def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
-        return self.rows(x, deriv) @ theta
-
-    def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
-        """Σⱼ variancesⱼ (b(x)ᵀ directionsⱼ)²."""
-        return (self.rows(x, deriv) @ directions) ** 2 @ variances
-
-    def to_scipy(self, theta: Array) -> Any:
-        raise TypeError("Only a spline converts to SciPy. Use fit.coef or fit.predict(x_new).")
-
-
-def gram_root(gram: Array) -> Array:
-    """F with FᵀF = gram. Eigenvalues at the rounding level give rows of exact zeros."""
-    scale = jnp.sqrt(jnp.diag(gram))
-    inverse = jnp.where(scale > 0, 1 / scale, 0)
-    values, vectors = linalg.eigh(gram * inverse[:, None] * inverse[None])
-    return jnp.sqrt(jnp.where(values > 16 * EPS * values[-1], values, 0))[:, None] * vectors.T * scale[None]
-
-
-@pytree
-class BasisCurve(Curve):
-    basis: Basis
-    theta: Array
-
-    def __call__(self, x: Array, deriv: int) -> Array:
-        return self.basis.evaluate(x, self.theta, deriv)
-
-    @property
-    def coef(self) -> Array:
-        return self.basis.coefficients(self.theta)
-
-    def to_scipy(self) -> Any:
-        return self.basis.to_scipy(self.theta)
-
-
 class Response(NamedTuple):
-    """Sums of the residuals r from a pilot fit. Sums of y itself would cancel on precise data."""
+    """`Residuals` along the directions, and what follows from them."""
 
-    pilot: Array  # its coefficient on each direction
-    products: Array  # BᵀWr along each direction
-    squares: Array  # rᵀWr
+    pilot: Array
+    products: Array
+    squares: Array
     floor: Array  # the RSS at λ = 0
     effects: Array  # what each penalised direction adds to the RSS at λ = ∞
 
@@ -125,11 +71,8 @@ class SpectralProblem(Problem):
         return response._replace(products=products, squares=squares)
 
     def _sums(self, y: Array, pilot: Array | None) -> tuple[Array, Array]:
-        x = self.design.x
-        residuals = y if pilot is None else y - self.basis.evaluate(x, self.directions @ pilot, 0)
-        return self.basis.project(x, self.design.weigh(residuals)) @ self.directions, self.design.squares(
-            residuals
-        )
+        sums = residual_sums(self.basis, self.design, y, None if pilot is None else self.directions @ pilot)
+        return sums.products @ self.directions, sums.squares
 
     def _response(self, y: Array, pilot: Array | None) -> Response:
         return self.response_from(pilot, *self._sums(y, pilot))
@@ -157,7 +100,7 @@ class SpectralProblem(Problem):
     def _whitener(self, lam: Array) -> Array:
         """S with SSᵀ = (BᵀWB + λP)⁻¹."""
         gram, penalty = self.matrices  # type: ignore[misc]
-        return linalg.solve_triangular(linalg.cholesky(gram + lam * penalty).T, jnp.eye(len(gram)))
+        return linalg.whitener(gram + lam * penalty)
 
     def totals(self, value: Array) -> Totals:
         lam, floor = self._finite(value), self.response.floor
@@ -226,11 +169,12 @@ class SpectralProblem(Problem):
         lam = self._finite(value)
 
         def defined(self: SpectralProblem, lam: Array, x: Array) -> Array:
-            return self._whitened_squares(lam, x, deriv)
+            return self.basis.squares(
+                x, self.directions @ self._whitener(lam), jnp.ones(len(self.free)), deriv
+            )
 
-        return self._differentiable(
-            self.basis.squares(x, self.directions, self._variances(lam), deriv), defined, lam, x
-        )
+        variance = self.basis.squares(x, self.directions, self._variances(lam), deriv)
+        return self._differentiable(variance, defined, lam, x)
 
     def twiced(self, value: Array) -> Self:
         if not self.design.streamed:
@@ -244,16 +188,12 @@ class SpectralProblem(Problem):
         coef = jnp.sqrt(self._variances(self._finite(value))) * jax.random.normal(key, self.strength.shape)
         return self.basis.evaluate(x, self.directions @ coef, deriv)
 
-    def _whitened_squares(self, lam: Array, x: Array, deriv: int) -> Array:
-        directions = self.directions @ self._whitener(lam)
-        return self.basis.squares(x, directions, jnp.ones(len(directions)), deriv)
-
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         lam = self._finite(value)
         inverse = jnp.diag(jnp.where(self.strength > 0, self._variances(lam), 0))
         inverse = self._differentiable(inverse, lambda self, lam: (s := self._whitener(lam)) @ s.T, lam)
         thetas = self.basis.rows(x, deriv) @ self.directions @ inverse @ self.directions.T
-        return jax.vmap(lambda theta: self.design.weigh(self.basis.evaluate(self.design.x, theta, 0)))(thetas)
+        return weighted_rows(self.basis, self.design, thetas)
 
     def correlated(self, design: Design) -> Self:
         # Along the present directions the new BᵀWB is well conditioned, so it is safe to form.
@@ -281,9 +221,7 @@ class SpectralProblem(Problem):
         return dataclasses.replace(stop_gradient(self), matrices=None)
 
     def advice(self, value: Array) -> Array:
-        size = len(self.strength)
-        crowded = (self.totals(value).df > 0.8 * size) & (size > self.limits[0])
-        return flag(crowded & (self.design.level_count > size), Status.BASIS_TOO_SMALL)
+        return too_small(len(self.strength), self.totals(value).df, self.limits[0], self.design.level_count)
 
     @property
     def totals_block_size(self) -> int:
@@ -305,7 +243,7 @@ def diagonalize(
     held = ~free[:, None] & ~free[None]
 
     # First make the penalty the identity, then the penalised columns orthogonal to the free ones.
-    unit = linalg.solve_triangular(linalg.cholesky(jnp.where(held, fixed_penalty, identity)).T, identity)
+    unit = linalg.whitener(jnp.where(held, fixed_penalty, identity))
     root = fixed_basis.root(fixed_design) if design.sums is None else fixed_design.sums[0]
     columns = root @ unit
     norms = jnp.linalg.norm(columns, axis=0)

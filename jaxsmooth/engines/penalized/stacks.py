@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.chunks import Chunked, fold_chunks, map_chunks
+from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.engines.penalized.pieces import ROW_WIDTH
 from jaxsmooth.engines.penalized.products import Located, Product, Spline, cell_moments
+from jaxsmooth.loops import chunk_length, fold_chunks, map_chunks
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
-
-_WIDTH = 64  # gives chunks of the size at which one spline is fastest
 
 
 @pytree
@@ -47,7 +47,7 @@ class Stack:
 
 
 @pytree
-class Sum(Chunked):
+class Sum(Basis):
     """The unknowns are the intercept, then those of each stack's terms without their constants."""
 
     stacks: tuple[Stack, ...]
@@ -74,9 +74,6 @@ class Sum(Chunked):
     def rows(self, x: Array, deriv: int) -> Array:
         return self.join([stack.rows(x) for stack in self.stacks])
 
-    def coefficients(self, theta: Array) -> Array:
-        raise NotImplementedError("They depend on the data, over which the terms are centred.")
-
     def project(self, x: Array, values: Array) -> Array:
         return self.join([stack.project(x, values) for stack in self.stacks])
 
@@ -91,7 +88,7 @@ class Sum(Chunked):
             basis, x, theta = term
             return result + basis.evaluate(x, theta, 0), None
 
-        return map_chunks(total, x, _WIDTH)
+        return map_chunks(total, x, chunk_length(len(x), ROW_WIDTH))
 
     def own_gram(self, design: Design) -> Array:
         """BᵀWB."""

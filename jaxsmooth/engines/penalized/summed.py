@@ -18,10 +18,13 @@ from jax.lax import stop_gradient
 from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
-from jaxsmooth.engines.penalized.joint import JointProblem, Response, rooted_sums
+from jaxsmooth.engines.penalized.bases import Residuals, residual_sums
+from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
 from jaxsmooth.engines.penalized.spectral import SpectralProblem
-from jaxsmooth.seam import Design, Problem, Smoother, rounding_of
+from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam.problem import rounding_of
 from jaxsmooth.status import Status
+from jaxsmooth.trees import per_row
 
 Blank = Any  # a SpectralProblem or a JointProblem
 # For a pilot's three stages. The last is firm, or a few rows would send it far along weak directions.
@@ -41,7 +44,7 @@ class Tallies(NamedTuple):
 class Moments(NamedTuple):
     gram: Array  # BᵀWB
     root: Array | None  # F with FᵀF = BᵀWB, where the engine works from one
-    response: Response
+    response: Residuals
     tallies: Tallies
     extent: Array  # the least and the greatest x
 
@@ -56,11 +59,11 @@ class Moments(NamedTuple):
         image = self.root @ theta
         return with_derivatives((image @ self.root, image @ image), plain, self.gram, theta)
 
-    def about(self, pilot: Array) -> Response:
+    def about(self, pilot: Array) -> Residuals:
         """The sums of the residuals from another pilot."""
         old, products, squares = self.response
         pull, size = self.times_gram(old - pilot)
-        return Response(pilot, products + pull, squares + 2 * (old - pilot) @ products + size)
+        return Residuals(pilot, products + pull, squares + 2 * (old - pilot) @ products + size)
 
 
 @jax.jit
@@ -84,20 +87,14 @@ def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
     else:
         matrices = rooted_sums(basis, design)
 
-    def sums(basis: Any, x: Array, y: Array, weights: Array, pilot: Array | None) -> Response:
-        residuals = y if pilot is None else y - basis.evaluate(x, pilot, 0)
-        products = basis.project(x, weights * residuals)
-        pilot = jnp.zeros_like(products) if pilot is None else pilot
-        return Response(pilot, products, jnp.sum(weights * residuals**2))
-
-    fixed = stop_gradient((basis, x, y, weights))
-    start = sums(*fixed, None)
-    response = _settle(blank, matrices["gram"], start, lambda pilot: sums(*fixed, pilot))
-    counted = live if x.ndim == 1 else live[:, None]
+    fixed = stop_gradient((basis, design, y))
+    start = residual_sums(*fixed, None)
+    response = _settle(blank, matrices["gram"], start, lambda pilot: residual_sums(*fixed, pilot))
+    counted = per_row(live, x)
     extent = [jnp.min(x, 0, where=counted, initial=jnp.inf), jnp.max(x, 0, where=counted, initial=-jnp.inf)]
     return Moments(
         **matrices,
-        response=with_derivatives(response, sums, basis, x, y, weights, response.pilot),
+        response=with_derivatives(response, residual_sums, basis, design, y, response.pilot),
         tallies=Tallies(
             n=jnp.sum(live),
             weight=jnp.sum(weights),
@@ -123,9 +120,9 @@ def combine(blank: Blank, parts: Moments) -> Moments:
     if root is not None:
         root = linalg.qr_upper(stop_gradient(root).reshape(-1, len(gram)))
 
-    def about(parts: Moments, pilot: Array) -> Response:
+    def about(parts: Moments, pilot: Array) -> Residuals:
         _, products, squares = jax.vmap(Moments.about, (0, None))(parts, pilot)
-        return Response(pilot, jnp.sum(products, axis=0), jnp.sum(squares))
+        return Residuals(pilot, jnp.sum(products, axis=0), jnp.sum(squares))
 
     fixed = stop_gradient(parts)
     start = about(fixed, fixed.response.pilot[jnp.argmax(fixed.tallies.weight)])
@@ -139,16 +136,13 @@ def combine(blank: Blank, parts: Moments) -> Moments:
     )
 
 
-def _settle(blank: Blank, gram: Array, start: Response, about: Callable[[Array], Response]) -> Response:
+def _settle(blank: Blank, gram: Array, start: Residuals, about: Callable[[Array], Residuals]) -> Residuals:
     """Move the pilot while that removes nearly all of the residuals, by as few unknowns as will do.
 
     They are the first, which is the constant, then the unpenalised ones, then all. So a baseline never
     leaks into unknowns that these rows leave open, where other rows would have to cancel it.
     """
-    gram, free = (
-        stop_gradient(gram),
-        blank.free if isinstance(blank, SpectralProblem) else blank.penalties.free,
-    )
+    gram, free = stop_gradient(gram), blank.free
     stages = jnp.stack([jnp.arange(len(gram)) == 0, free, jnp.ones_like(free)])
     sizes = jnp.diag(gram)
 
@@ -174,7 +168,7 @@ def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Mome
     pilot, products, squares = moments.response
     return moments._replace(
         gram=change.T @ moments.gram @ change,
-        response=Response(pilot.at[0].add(-shift @ pilot), products @ change, squares),
+        response=Residuals(pilot.at[0].add(-shift @ pilot), products @ change, squares),
         tallies=moments.tallies._replace(columns=moments.tallies.columns @ change),
     )
 

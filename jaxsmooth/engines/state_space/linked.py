@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.basis import ratio
 from jaxsmooth.engines.state_space.kalman import Message, Noise, Summary, filled, step_back
 from jaxsmooth.engines.state_space.spline import Frame, StateSpaceProblem, spline_to_scipy
 from jaxsmooth.engines.state_space.wiener import POWERS
+from jaxsmooth.loops import block_length
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Curve, Problem
-from jaxsmooth.trees import block_length, pytree
+from jaxsmooth.trees import pytree
 
 
 class Gaps(NamedTuple):

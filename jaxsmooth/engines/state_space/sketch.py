@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.basis import ratio
+from jaxsmooth.numerics import ratio
 
 RUN = 64
 

@@ -13,15 +13,17 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.basis import ratio
 from jaxsmooth.engines.export import to_ppoly
 from jaxsmooth.engines.state_space import kalman
 from jaxsmooth.engines.state_space.kalman import Message, Rows
 from jaxsmooth.engines.state_space.sketch import RUN, sketch
 from jaxsmooth.engines.state_space.wiener import draw_path
-from jaxsmooth.seam import DF_MARGIN, EPS, Curve, Design, Problem, Smoother, Totals
+from jaxsmooth.loops import block_length, when
+from jaxsmooth.numerics import EPS, clamp, ratio
+from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
+from jaxsmooth.seam.problem import DF_MARGIN
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import block_length, pytree, when
+from jaxsmooth.trees import pytree
 
 # In those units this λ interpolates x that differ in the last bit, and still dwarfs the flat prior.
 _LEAST_LAM = 1e-55
@@ -36,8 +38,7 @@ class Frame(NamedTuple):
     weight: Array
 
     def inside(self, x: Array) -> Array:
-        # jnp.clip would halve the derivative at the ends.
-        return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
+        return clamp(x, self.lower, self.upper)
 
     def centred(self, x: Array) -> Array:
         return (x - self.centre) / self.width
@@ -279,14 +280,10 @@ class StateSpaceProblem(Problem):
         )
 
     @property
-    def scan_size(self) -> int:
-        return 27 if self.design.weights.shape[-1] <= _LARGE else 21
-
-    @property
-    def scan_step(self) -> float:
+    def scan_plan(self) -> ScanPlan:
         """Near-ties stretch the range. On more data the dips are wider, and a score is dearer."""
         rows = self.design.weights.shape[-1]
-        return 0.6 if rows <= 256 else 1.5 if rows <= _LARGE else 3.6
+        return ScanPlan(21, step=3.6) if rows > _LARGE else ScanPlan(27, step=0.6 if rows <= 256 else 1.5)
 
     @property
     def _side_by_side(self) -> int:

@@ -1,0 +1,144 @@
+"""A finite basis, and the sums over the data that every penalised fit starts from."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth import linalg
+from jaxsmooth.loops import block_length, chunk_length, fold_chunks, map_blocks, map_chunks
+from jaxsmooth.numerics import EPS
+from jaxsmooth.seam import Curve, Design
+from jaxsmooth.status import Status, flag
+from jaxsmooth.trees import pytree
+
+
+class Basis(ABC):
+    """Functions b(x) with unknowns θ, as a pytree. B is the matrix of their values at the data.
+
+    By default, work with a matrix of directions forms B a chunk at a time, so no n × K array is held.
+    """
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, x: Array, deriv: int) -> Array: ...
+
+    def coefficients(self, theta: Array) -> Array:
+        """θ in the coordinates that the user knows."""
+        return theta
+
+    def root(self, design: Design) -> Array:
+        """F with FᵀF = BᵀWB, and at least as many rows as columns."""
+
+        def add(upper: Array, x: Array, weights: Array) -> Array:
+            return linalg.qr_upper(jnp.vstack([jnp.sqrt(weights)[:, None] * self.rows(x, 0), upper]))
+
+        return fold_chunks(add, jnp.zeros((self.size, self.size)), design.x, design.weights, self.size)
+
+    def gram(self, design: Design, directions: Array) -> Array:
+        """BᵀWB between the given directions."""
+        return self._products(design.x[:, None], design.weights, directions)
+
+    def cross_gram(self, x: Array, earlier: Array, weights: Array, directions: Array) -> Array:
+        """Σ weights b(x) b(earlier)ᵀ between the directions, where `earlier` is each row's previous x."""
+        return self._products(jnp.stack([x, earlier], axis=1), weights, directions)
+
+    def _products(self, points: Array, weights: Array, directions: Array) -> Array:
+        """Σ weights b(first) b(last)ᵀ between the directions, over the one or two points of each row."""
+
+        def add(total: Array, points: Array, weights: Array) -> Array:
+            rows = [self.rows(x, 0) @ directions for x in jnp.unstack(points, axis=1)]
+            return total + rows[0].T @ (weights[:, None] * rows[-1])
+
+        return fold_chunks(add, jnp.zeros((directions.shape[1],) * 2), points, weights, self.size)
+
+    def project(self, x: Array, values: Array) -> Array:
+        """Bᵀ values."""
+        return values @ self.rows(x, 0)
+
+    def evaluate(self, x: Array, theta: Array, deriv: int) -> Array:
+        return self.rows(x, deriv) @ theta
+
+    def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
+        """Σⱼ variancesⱼ (b(x)ᵀ directionsⱼ)²."""
+        size = chunk_length(len(x), self.size)
+        return map_chunks(lambda x: (self.rows(x, deriv) @ directions) ** 2 @ variances, x, size)
+
+    def to_scipy(self, theta: Array) -> Any:
+        raise TypeError("Only a spline converts to SciPy. Use fit.coef or fit.predict(x_new).")
+
+
+@pytree
+class BasisCurve(Curve):
+    basis: Basis
+    theta: Array
+
+    def __call__(self, x: Array, deriv: int) -> Array:
+        return self.basis.evaluate(x, self.theta, deriv)
+
+    @property
+    def coef(self) -> Array:
+        return self.basis.coefficients(self.theta)
+
+    def to_scipy(self) -> Any:
+        return self.basis.to_scipy(self.theta)
+
+
+def gram_root(gram: Array) -> Array:
+    """F with FᵀF = gram. Eigenvalues at the rounding level give rows of exact zeros."""
+    scale = jnp.sqrt(jnp.diag(gram))
+    inverse = jnp.where(scale > 0, 1 / scale, 0)
+    values, vectors = linalg.eigh(gram * inverse[:, None] * inverse[None])
+    return jnp.sqrt(jnp.where(values > 16 * EPS * values[-1], values, 0))[:, None] * vectors.T * scale[None]
+
+
+def linked_gram(basis: Basis, design: Design, directions: Array) -> Array:
+    """BᵀWB between the given directions, for a tridiagonal W."""
+    diagonal, between = design.links.tridiagonal()
+    cross = basis.cross_gram(design.x, design.x[design.links.previous], between, directions)
+    return basis.gram(dataclasses.replace(design, weights=diagonal), directions) - cross - cross.T
+
+
+def hat_diagonal(basis: Basis, design: Design, directions: Array, variances: Array) -> Array:
+    """The diagonal of L, where (BᵀWB + P)⁻¹ has these variances along these directions."""
+    own = basis.squares(design.x, directions, variances, 0)
+    if design.links is None:
+        return design.weights * own
+
+    def covariance(pair: Array) -> Array:
+        return jnp.prod(basis.rows(pair, 0) @ directions, axis=0) @ variances
+
+    pairs = jnp.stack([design.x, design.x[design.links.previous]], axis=1)
+    return design.links.leverage(own, map_blocks(covariance, pairs, block_length(8 * len(directions))))
+
+
+def weighted_rows(basis: Basis, design: Design, thetas: Array) -> Array:
+    """WBθ for each row θ. With θ = (BᵀWB + P)⁻¹b(x), that is the row l(x)."""
+    return jax.vmap(lambda theta: design.weigh(basis.evaluate(design.x, theta, 0)))(thetas)
+
+
+class Residuals(NamedTuple):
+    """Sums of the residuals r from a pilot fit. Sums of y itself would cancel on precise data."""
+
+    pilot: Array  # its θ
+    products: Array  # BᵀWr
+    squares: Array  # rᵀWr
+
+
+def residual_sums(basis: Basis, design: Design, y: Array, pilot: Array | None) -> Residuals:
+    residuals = y if pilot is None else y - basis.evaluate(design.x, pilot, 0)
+    products = basis.project(design.x, design.weigh(residuals))
+    return Residuals(
+        jnp.zeros_like(products) if pilot is None else pilot, products, design.squares(residuals)
+    )
+
+
+def too_small(size: int, df: Array, nullity: Array, levels: Array) -> Array:
+    """The status of fits of which any uses over 80% of a penalised basis, on data that could support more."""
+    return flag(jnp.any((df > 0.8 * size) & (nullity < size) & (levels > size)), Status.BASIS_TOO_SMALL)

@@ -1,0 +1,10 @@
+"""What a smoother supplies. Criteria, searches, results, plots and batching know only this.
+
+Everything here is written for one curve, as pure JAX; the layers above map it over batches.
+"""
+
+from jaxsmooth.seam.design import Design
+from jaxsmooth.seam.problem import Curve, Problem, ScanPlan, Totals
+from jaxsmooth.seam.smoother import Smoother
+
+__all__ = ["Curve", "Design", "Problem", "ScanPlan", "Smoother", "Totals"]
