@@ -19,7 +19,7 @@ from jaxsmooth.inputs.data import Data
 from jaxsmooth.loops import block_length, map_batch
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.seam.problem import rounding_of
-from jaxsmooth.search import Choice, Given, Search, TargetDf, correlation
+from jaxsmooth.search import Choice, Search, correlation
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import with_axes
 
@@ -106,7 +106,7 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
         valid = jnp.all(problem.smoother.admits(choice.value))
         status = jnp.maximum(choice.status, flag(~valid, Status.BAD_VALUE))
         status = jnp.maximum(status, problem.objection(choice.value))
-        if not isinstance(search, Given | TargetDf):
+        if search.by_criterion:
             status = jnp.maximum(status, problem.frozen().advice(jax.lax.stop_gradient(choice.value)))
         status = jnp.where(
             problem.status >= FIRST_FAILURE, problem.status, jnp.maximum(status, problem.status)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.numerics import EPS
+from jaxsmooth.numerics import EPS, ratio
 from jaxsmooth.seam import Problem
 
 Score = Callable[[Problem, Array], Array]
@@ -32,15 +32,20 @@ def rss(problem: Problem, value: Array) -> Array:
     return problem.totals(value).rss
 
 
+def noise_variance(problem: Problem, value: Array) -> tuple[Array, Array]:
+    """σ², and the degrees of freedom of that estimate."""
+    if problem.design.known_scale:
+        return jnp.ones(()), jnp.full((), jnp.inf)
+    if problem.noise is not None:
+        return problem.noise
+    totals = problem.totals(value)
+    freedom = problem.n - totals.df
+    return jnp.where(freedom > 1e3 * EPS * problem.n, ratio(totals.rss, freedom), jnp.nan), freedom
+
+
 def sigma2(problem: Problem, value: Array) -> Array:
     """RSS / (n − df), and NaN at df = n."""
-    if problem.design.known_scale:
-        return jnp.ones(())
-    if problem.noise is not None:
-        return problem.noise[0]
-    totals, n = problem.totals(value), problem.n
-    exists = n - totals.df > 1e3 * EPS * n
-    return jnp.where(exists, totals.rss / jnp.where(exists, n - totals.df, 1), jnp.nan)
+    return noise_variance(problem, value)[0]
 
 
 def cv(problem: Problem, value: Array) -> Array:
@@ -86,7 +91,7 @@ def reml(problem: Problem, value: Array) -> Array:
         )
     nullity = problem.df_limits()[0]
     squares = _above_rounding(problem, penalized_rss)
-    free = design.n - nullity
+    free = problem.n - nullity
     misfit = _inf_unless(free > 0, lambda free: free * (1 + jnp.log(2 * jnp.pi * squares / free)), free)
     if design.known_scale:
         misfit = penalized_rss + free * jnp.log(2 * jnp.pi)
@@ -96,6 +101,7 @@ def reml(problem: Problem, value: Array) -> Array:
 class Criterion(NamedTuple):
     """A score to select by."""
 
+    name: str
     score: Score
     # The score and n, to a loss whose gradients have about the same size in any units of y.
     loss: Callable[[Array, Array], Array] = lambda score, n: score
@@ -106,8 +112,8 @@ class Criterion(NamedTuple):
 
 
 CRITERIA = {
-    "cv": Criterion(cv, lambda score, n: jnp.log(score)),
-    "gcv": Criterion(gcv, lambda score, n: jnp.log(score), reads_rows=False),
-    "aicc": Criterion(aicc, reads_rows=False),
-    "reml": Criterion(reml, lambda score, n: score / n, reads_rows=False),
+    "cv": Criterion("CV", cv, lambda score, n: jnp.log(score)),
+    "gcv": Criterion("GCV", gcv, lambda score, n: jnp.log(score), reads_rows=False),
+    "aicc": Criterion("AICc", aicc, reads_rows=False),
+    "reml": Criterion("REML", reml, lambda score, n: score / n, reads_rows=False),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 from jax.typing import ArrayLike
 
 from jaxsmooth import core
@@ -9,11 +10,13 @@ from jaxsmooth.criteria import Score
 from jaxsmooth.error_models import set_outliers_aside, with_correlation
 from jaxsmooth.errors import AR1, Notes, Robust
 from jaxsmooth.inputs import arrays, sharded
-from jaxsmooth.inputs.errors import read_sigma
-from jaxsmooth.inputs.labels import in_days, read_labelled
-from jaxsmooth.options import check_errors, read_options, require_one_curve
+from jaxsmooth.inputs.frames import read_labelled
+from jaxsmooth.inputs.observations import read_observations
+from jaxsmooth.inputs.settings import in_days
+from jaxsmooth.options import check_errors, read_options
 from jaxsmooth.pooling import choose_shared
-from jaxsmooth.preparing import build_problem, report
+from jaxsmooth.preparing import build_problem
+from jaxsmooth.reporting import require_a_fit, warn
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Grid, Scan, Search
@@ -56,32 +59,26 @@ def fit(
     """
     labels, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     smoother, search, errors = in_days(labels, smoother, search, errors)
-    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
-    if shared:
-        require_one_curve("shared=True gives all the curves one value", smoother.with_value(None), plan, True)
-    known, notes = sigma is not None, Notes()
-    weights = read_sigma(sigma, weights, x)
+    smoother, tuning = read_options(smoother, criterion, search, df, shared)
+    rows, notes = read_observations(x, y, smoother, weights, sigma), Notes()
     if errors is not None:
-        check_errors(errors, smoother, chosen, shared)
-        x, y, weights = map(sharded.gathered, (x, y, weights))
-    problem, layout, mapped = build_problem(
-        x, y, smoother, weights, plan, known, errors is None and not chosen.reads_rows
-    )
+        check_errors(errors, smoother, tuning)
+        rows = jax.tree.map(sharded.gathered, rows)
     if isinstance(errors, Robust):
-        report(problem.status, problem)
-        weights, notes = set_outliers_aside(x, y, smoother, weights, plan, chosen, problem)
-        problem, layout, mapped = build_problem(x, y, smoother, weights, plan, known)
-    elif isinstance(errors, AR1):
-        problem, notes = with_correlation(problem, mapped, errors)
+        rows, notes = set_outliers_aside(rows, smoother, tuning)
+    totals_only = errors is None and not tuning.criterion.reads_rows
+    problem, layout, each_search = build_problem(rows, smoother, tuning.search, totals_only)
+    if isinstance(errors, AR1):
+        problem, notes = with_correlation(problem, each_search, errors)
     if shared and problem.status.ndim:
-        ((problem, choice),), method = (
-            choose_shared([problem], _placed(plan, problem), chosen),
-            f"{method}, shared",
-        )
+        [(problem, choice)] = choose_shared([problem], _placed(tuning.search, problem), tuning.criterion)
     else:
-        choice = core.choose(problem, _placed(mapped, problem), chosen)
-    report(choice.status, problem)
-    return Fit(problem=problem, choice=choice, layout=layout, method=method, notes=notes, labels=labels)
+        choice = core.choose(problem, _placed(each_search, problem), tuning.criterion)
+    require_a_fit(choice.status, problem)
+    warn(choice.status)
+    return Fit(
+        problem=problem, choice=choice, layout=layout, method=tuning.method, notes=notes, labels=labels
+    )
 
 
 def prepare(
@@ -97,11 +94,10 @@ def prepare(
     Pass the result, with a value, to `df`, `rss`, `cv`, `gcv`, `gcv_taylor`, `aicc` or `reml`.
     """
     labels, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
-    smoother, _, _ = in_days(labels, smoother)
-    problem, _, _ = build_problem(
-        x, y, arrays.read_smoother(smoother), read_sigma(sigma, weights, x), Scan(), sigma is not None
-    )
-    report(problem.status, problem)
+    smoother = arrays.read_smoother(in_days(labels, smoother)[0])
+    problem, _, _ = build_problem(read_observations(x, y, smoother, weights, sigma), smoother, Scan())
+    require_a_fit(problem.status, problem)
+    warn(problem.status)
     return problem
 
 

@@ -1,9 +1,7 @@
 """A fit for each group of a long table."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,21 +10,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core
-from jaxsmooth.checks import require_x64
 from jaxsmooth.criteria import Score
 from jaxsmooth.fitting import DEFAULT
 from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.data import check_rows
+from jaxsmooth.inputs.frames import name_of, read_labelled, require_aligned
 from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, read_labels, trimmed
-from jaxsmooth.inputs.labels import in_days, name_of, read_labelled, require_aligned
+from jaxsmooth.inputs.observations import check_rows, read_table
+from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.options import read_options, require_one_curve
 from jaxsmooth.pooling import choose_shared
-from jaxsmooth.preparing import report
 from jaxsmooth.progress import progress_bar
-from jaxsmooth.result import Fit
+from jaxsmooth.reporting import require_a_fit, warn
+from jaxsmooth.result import Fit, lazy
 from jaxsmooth.seam import Smoother
 from jaxsmooth.search import Descent, Grid
-from jaxsmooth.status import FIRST_FAILURE, Status
+from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.trees import with_axes
 
 
@@ -75,17 +73,17 @@ class GroupFits(Mapping):
         flat = [xp.asarray(result).ravel() for result in results]
         return jax.device_put(xp.concatenate([*flat, xp.array([unlabelled])])[source])
 
-    @cached_property
+    @lazy
     def fitted(self) -> Array:
         """ŷ in the table's row order. A row with no label gets NaN."""
         return self._by_row(lambda fits: fits.fitted)
 
-    @cached_property
+    @lazy
     def residuals(self) -> Array:
         """y − ŷ in the table's row order."""
         return self._by_row(lambda fits: fits.residuals)
 
-    @cached_property
+    @lazy
     def leverage(self) -> Array:
         """The diagonal of each group's L, in the table's row order."""
         return self._by_row(lambda fits: fits.leverage, 0.0)
@@ -182,50 +180,33 @@ def fit_groups(
     `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
-    require_x64()
     require_aligned(x=x, y=y, groups=groups, weights=weights)
     names, x, y, (weights,) = read_labelled(x, y, smoother, weights=weights)
     smoother, search, _ = in_days(names, smoother, search)
-    smoother, plan, chosen, method = read_options(smoother, criterion, search, df)
-    require_one_curve("The groups take the same settings", smoother, plan)
-    x = arrays.read_x(x, smoother)
-    y = arrays.read_column(y, "y", len(x))
-    weights = None if weights is None else arrays.read_column(weights, "weights", len(x))
+    smoother, tuning = read_options(smoother, criterion, search, df, shared)
+    require_one_curve("The groups take the same settings", smoother, tuning.search)
+    x, y, weights = read_table(x, y, weights, smoother)
     check_rows(x, y, weights)
     labels, codes = read_labels(groups, len(x))
 
-    blank, planned = with_axes((smoother.with_value(None), plan), 1)
+    blank, planned = with_axes((smoother.with_value(None), tuning.search), 1)
     cut, layouts, results = list(batches(codes, whole=shared)), [], []
     with progress_bar("groups", len(labels)) as bar:
         for batch in cut:
             data, layout = arrange_batch(batch, x, y, weights, smoother.sorts, smoother.by_column)
-            problem = core.build(blank, data, batch.rows.shape[:1], False, not chosen.reads_rows)
-            choice = None if shared else core.choose(problem, planned, chosen)
+            problem = core.build(blank, data, batch.rows.shape[:1], False, not tuning.criterion.reads_rows)
+            choice = None if shared else core.choose(problem, planned, tuning.criterion)
             layouts.append(layout)
             results.append((problem, jax.block_until_ready(choice)))
             bar.update(len(batch.members))
         if shared:
-            results = choose_shared([problem for problem, _ in results], plan, chosen)
-    method += ", shared" * shared
+            results = choose_shared([problem for problem, _ in results], tuning.search, tuning.criterion)
     parts = [
-        (batch, Fit(problem=problem, choice=choice, layout=layout, method=method, labels=names))
+        (batch, Fit(problem=problem, choice=choice, layout=layout, method=tuning.method, labels=names))
         for batch, layout, (problem, choice) in zip(cut, layouts, results, strict=True)
     ]
     fits = GroupFits(labels, len(x), parts, name_of(groups) or "group")
-    _report(fits)
+    if not arrays.is_traced(fits.status) and np.min(fits.status) >= FIRST_FAILURE:
+        require_a_fit(fits[labels[0]].status, fits[labels[0]].problem)
+    warn(fits.status, labels)
     return fits
-
-
-def _report(fits: GroupFits) -> None:
-    """Raise if no group has a fit, and warn of anything less."""
-    if arrays.is_traced(status := fits.status):
-        return
-    codes = np.asarray(status)
-    if codes.min() >= FIRST_FAILURE:
-        first = fits[fits.labels[0]]
-        report(first.status, first.problem)
-    for code in np.unique(codes[codes > 0]):
-        members = np.flatnonzero(codes == code)
-        outcome = "gave NaN" if code >= FIRST_FAILURE else "need a look"
-        where = f"{len(members)} of {len(codes)} groups {outcome}, first {fits.labels[members[0]]!r}. "
-        warnings.warn(where + Status(code).message, stacklevel=3)

@@ -55,7 +55,7 @@ def solve(matrix: Array, right: Array) -> Array:
 
 def solve_triangular(matrix: Array, right: Array) -> Array:
     """The solution for a matrix that is 0 below its diagonal."""
-    routine = jax.scipy.linalg.solve_triangular
+    routine = partial(jax.scipy.linalg.solve_triangular, lower=False)
     return _solve_by(routine, partial(routine, trans=1), matrix, right)
 
 

@@ -1,5 +1,7 @@
 """From the options of `fit` to a search and a criterion."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jaxsmooth import scores
@@ -8,42 +10,66 @@ from jaxsmooth.criteria import CRITERIA, Criterion
 from jaxsmooth.errors import AR1, Robust
 from jaxsmooth.inputs import arrays
 from jaxsmooth.seam import Smoother
-from jaxsmooth.search import Descent, Given, Grid, NearestDf, Newton, Scan, ScanSteps, Search, TargetDf
-from jaxsmooth.trees import map_fields
+from jaxsmooth.search import (
+    Descent,
+    Given,
+    Grid,
+    Method,
+    NearestDf,
+    Newton,
+    Scan,
+    ScanSteps,
+    Search,
+    TargetDf,
+)
+from jaxsmooth.trees import map_fields, pytree, static
+
+
+@pytree
+class Tuning:
+    search: Search
+    criterion: Criterion = static()
+    method: Method = static()
 
 
 def read_options(
-    smoother: Any, criterion: Any, search: Any, df: Any
-) -> tuple[Smoother, Search, Criterion, str]:
-    """The checked smoother, how to find its value and by what score, and those two in words."""
+    smoother: Any, criterion: Any, search: Any, df: Any, shared: bool = False
+) -> tuple[Smoother, Tuning]:
+    """The checked smoother, and how to find its value."""
     smoother = arrays.read_smoother(smoother)
     smoother = arrays.make_room(smoother, search.values if isinstance(search, Grid) else smoother.value)
-    plan = _read_search(smoother, criterion, search, df)
-    name, chosen = read_criterion(criterion, smoother)
-    methods = {Given: "given", TargetDf: "set by df", NearestDf: "set by df"}
-    return (
-        smoother,
-        plan,
-        chosen,
-        methods.get(type(plan), f"chosen by {'descent on ' * isinstance(plan, Descent)}{name}"),
-    )
+    search = _read_search(smoother, criterion, search, df)
+    if shared:
+        _map_search(partial(_refuse_batch, "shared=True gives all the curves one value"), smoother, search)
+    key, criterion = read_criterion(criterion, smoother)
+    name = criterion.name if search.by_criterion else None
+    method = Method(name, name and key, isinstance(search, Descent), df is not None, bool(shared))
+    return smoother, Tuning(search=search, criterion=criterion, method=method)
 
 
-def require_one_curve(
-    reason: str, smoother: Smoother, search: Search | None = None, search_only: bool = False
-) -> None:
+def map_settings(
+    function: Callable[[str, Any, int], Any], smoother: Smoother, search: Search
+) -> tuple[Smoother, Search]:
+    """`map_fields` over the smoother, with its value left open, and over the search, which holds values."""
+    return map_fields(function, smoother.with_value(None)), _map_search(function, smoother, search)
+
+
+def _map_search(function: Callable[[str, Any, int], Any], smoother: Smoother, search: Search) -> Search:
+    def visit(name: str, array: Any, own: int) -> Any:
+        return function(smoother.tuned if name == "value" else name, array, own + len(smoother.value_shape))
+
+    return map_fields(visit, search)
+
+
+def require_one_curve(reason: str, smoother: Smoother, search: Search) -> None:
     """Raise if a setting has batch axes."""
+    map_settings(partial(_refuse_batch, reason), smoother, search)
 
-    def check(name: str, array: Any, own: int) -> Any:
-        if array.ndim > own:
-            name = smoother.tuned if name == "value" else name
-            raise ValueError(f"{reason}, but `{name}` has shape {array.shape}. Drop its batch axes.")
-        return array
 
-    if not search_only:
-        map_fields(check, smoother.with_value(None))
-    if search is not None:
-        map_fields(lambda name, array, own: check(name, array, own + len(smoother.value_shape)), search)
+def _refuse_batch(reason: str, name: str, array: Any, own: int) -> Any:
+    if array.ndim > own:
+        raise ValueError(f"{reason}, but `{name}` has shape {array.shape}. Drop its batch axes.")
+    return array
 
 
 def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Search:
@@ -86,30 +112,31 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
     return map_fields(read, search)
 
 
-def read_criterion(criterion: Any, smoother: Smoother) -> tuple[str, Criterion]:
+def read_criterion(criterion: Any, smoother: Smoother) -> tuple[str | None, Criterion]:
+    """Its key in `CRITERIA`, or None for the user's own function, and the criterion."""
     if criterion is None:
         criterion = "reml" if smoother.penalized else "aicc"
     if callable(criterion):
         name = getattr(criterion, "__name__", "a function")
         if criterion is not getattr(scores, name, None):
-            return name, Criterion(criterion)
+            return None, Criterion(name, criterion)
         criterion = name
     if criterion == "gcv_taylor":
         raise ValueError(
             '"gcv_taylor" falls to 0 at interpolation, so it cannot select. Use criterion="gcv".'
         )
     require_name(criterion, "criterion", CRITERIA)
-    return criterion.upper().replace("AICC", "AICc"), CRITERIA[criterion]
+    return criterion, CRITERIA[criterion]
 
 
-def check_errors(errors: Any, smoother: Smoother, criterion: Criterion, shared: bool) -> None:
+def check_errors(errors: Any, smoother: Smoother, tuning: Tuning) -> None:
     if not isinstance(errors, AR1 | Robust):
         raise TypeError(f"`errors` must be jaxsmooth.AR1() or jaxsmooth.Robust(), not {errors!r}.")
-    if shared:
+    if tuning.method.shared:
         raise ValueError(
             "`errors` models each curve on its own. Leave out `shared`, and give the common value."
         )
     if isinstance(errors, AR1) and not smoother.penalized:
         raise ValueError(f"AR1 needs a penalised smoother, not {type(smoother).__name__}. Use PSpline().")
-    if isinstance(errors, AR1) and criterion is not CRITERIA["reml"]:
+    if isinstance(errors, AR1) and tuning.criterion is not CRITERIA["reml"]:
         raise ValueError("Only REML can compare correlations, so AR1 needs it. Leave `criterion` out.")

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 from jaxsmooth import core
 from jaxsmooth.fitting import prepare
 from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.labels import read_labelled
+from jaxsmooth.inputs.frames import read_labelled
+from jaxsmooth.levels import levels_inside
 from jaxsmooth.seam import Design, Problem
 from jaxsmooth.smoothers.local import LocalPolynomial
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
@@ -95,12 +96,10 @@ def _ranked(design: Design, first: Array, end: Array) -> Array:
 
 def _with_weights(design: Design, weights: Array) -> Design:
     """The design cut down to one run of its levels."""
-    first = jnp.sum(design.levels < jnp.min(design.x, where=weights > 0, initial=jnp.inf))
-    count = jnp.sum(design.levels <= jnp.max(design.x, where=weights > 0, initial=-jnp.inf)) - first
-    levels = jnp.where(jnp.arange(len(weights)) < count, jnp.roll(design.levels, -first), jnp.inf)
-    return dataclasses.replace(
-        design, weights=weights, levels=levels, level_count=count, n=jnp.sum(weights > 0)
-    )
+    live = weights > 0
+    ends = jnp.min(design.x, where=live, initial=jnp.inf), jnp.max(design.x, where=live, initial=-jnp.inf)
+    levels, count = levels_inside(design.levels, *ends)
+    return dataclasses.replace(design, weights=weights, levels=levels, level_count=count, n=jnp.sum(live))
 
 
 def _sample(design: Design, n: Array) -> tuple[Array, Array]:
@@ -108,9 +107,8 @@ def _sample(design: Design, n: Array) -> tuple[Array, Array]:
     if len(design.x) <= _MAX_POINTS:
         return jnp.where(design.weights > 0, design.x, design.levels[0]), design.weights / n
     ranks = n * (jnp.arange(_MAX_POINTS) + 0.5) / _MAX_POINTS
-    return design.x[jnp.searchsorted(jnp.cumsum(design.weights), ranks)], jnp.full(
-        _MAX_POINTS, 1 / _MAX_POINTS
-    )
+    rows = jnp.searchsorted(jnp.cumsum(design.weights), ranks)
+    return design.x[rows], jnp.full(_MAX_POINTS, 1 / _MAX_POINTS)
 
 
 def _blocked_quartics(design: Design, y: Array, first: Array, n: Array, unit: Array) -> tuple[Array, ...]:

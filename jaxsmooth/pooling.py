@@ -116,9 +116,7 @@ class Pooled(Problem):
         part = self.parts[-1]
         sizes = jnp.where(part.status < FIRST_FAILURE, part.n, -1)
         index = jnp.unravel_index(jnp.argmax(sizes), sizes.shape)
-        curve = jax.tree.map(
-            lambda leaf: leaf[tuple(map(jnp.minimum, index, [s - 1 for s in leaf.shape]))], part
-        )
+        curve = jax.tree.map(lambda leaf: leaf.at[index].get(mode="clip"), part)  # shared axes have length 1
         return function(curve, jnp.clip(df * curve.n / self.n, *curve.df_limits()))
 
     def log_guess(self, df: Array) -> Array:
@@ -164,27 +162,21 @@ def _choose(parts: tuple[Problem, ...], search: Search, criterion: Criterion) ->
     if isinstance(search, TargetDf | NearestDf):
         search = dataclasses.replace(search, df=search.df * pooled.count)
     common = core.choose(pooled, search, criterion)
-    noise = criteria.sigma2(pooled, common.value), pooled.n - pooled.totals(common.value).df
+    noise = criteria.noise_variance(pooled, common.value)
 
     def of_part(part: Problem) -> tuple[Choice, tuple]:
         shape = part.status.shape
-        own = core.choose(part, Given(value=with_axes(common.value, len(shape))), criterion)
+        given = Given(value=with_axes(common.value, len(shape)), by_criterion=search.by_criterion)
+        own = core.choose(part, given, criterion)
         # Where the search failed, the NaN that it passed on is not the cause.
         status = jnp.where(
             common.status >= FIRST_FAILURE, common.status, jnp.maximum(own.status, common.status)
         )
-        if not isinstance(search, Given | TargetDf):
-            advice = core.read(_advice, part, jax.lax.stop_gradient(common.value))
-            status = jnp.maximum(status, jnp.nan_to_num(advice).astype(status.dtype))
         status = jnp.where(part.status >= FIRST_FAILURE, part.status, status)
         path, variance = with_axes((common.path, noise), len(shape))
         return Choice(own.value, status, jnp.broadcast_to(common.at_bound, shape), path), variance
 
     return [of_part(part) for part in parts]
-
-
-def _advice(problem: Problem, value: Array) -> Array:
-    return problem.frozen().advice(value)
 
 
 def choose_shared(parts: list[Problem], search: Search, criterion: Criterion) -> list[tuple[Problem, Choice]]:

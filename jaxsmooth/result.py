@@ -16,20 +16,23 @@ from jaxsmooth.checks import require_count, require_level, require_matrix_size, 
 from jaxsmooth.errors import Notes
 from jaxsmooth.inference import bands
 from jaxsmooth.inputs.arrays import is_traced, namespace
-from jaxsmooth.inputs.data import Layout, read_point_weights, read_points
-from jaxsmooth.inputs.labels import UNLABELLED, Labels, read_new_x, require_aligned
-from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.search import Choice, Path
+from jaxsmooth.inputs.frames import read_new_x, require_aligned
+from jaxsmooth.inputs.labels import UNLABELLED, Labels
+from jaxsmooth.inputs.layout import Layout
+from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
+from jaxsmooth.seam import Problem
+from jaxsmooth.search import Choice, Method, Path
 from jaxsmooth.status import Status
+from jaxsmooth.summary import summary
 from jaxsmooth.trees import pytree, static
 from jaxsmooth.views import Views
 
 
-def _lazy(compute: Callable[["Fit"], Array]) -> Array:
-    """A property that is computed once. A traced result is not kept, since it would outlive its trace."""
+def lazy(compute: Callable[[Any], Array]) -> Array:
+    """A `cached_property` that does not keep a traced result, which would outlive its trace."""
 
     @wraps(compute)
-    def get(self: "Fit") -> Array:
+    def get(self: Any) -> Array:
         result = self.__dict__[compute.__name__] if compute.__name__ in self.__dict__ else compute(self)
         if not is_traced(result):
             self.__dict__[compute.__name__] = result
@@ -45,7 +48,7 @@ class Fit(Views):
     problem: Problem
     choice: Choice
     layout: Layout
-    method: str = static()
+    method: Method = static()
     notes: Notes = Notes()
     labels: Labels = static(default=UNLABELLED)
 
@@ -108,47 +111,47 @@ class Fit(Views):
         """Whether `Robust` took over half of each row's weight."""
         return jnp.zeros_like(self.weights, bool) if self.notes.kept is None else self.notes.kept < 0.5
 
-    @_lazy
+    @lazy
     def df(self) -> Array:
         """tr L."""
         return self._read(criteria.df)
 
-    @_lazy
+    @lazy
     def rss(self) -> Array:
         """Σ wᵢ(yᵢ − ŷᵢ)²."""
         return self._read(criteria.rss)
 
-    @_lazy
+    @lazy
     def sigma2(self) -> Array:
         """RSS / (n − df), the noise variance at weight 1."""
         return self._read(criteria.sigma2)
 
-    @_lazy
+    @lazy
     def cv(self) -> Array:
         """The sum of squared leave-one-out residuals."""
         return self._read(criteria.cv)
 
-    @_lazy
+    @lazy
     def gcv(self) -> Array:
         """RSS / (1 − df/n)²."""
         return self._read(criteria.gcv)
 
-    @_lazy
+    @lazy
     def aicc(self) -> Array:
         """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2)."""
         return self._read(criteria.aicc)
 
-    @_lazy
+    @lazy
     def reml(self) -> Array:
         """−2 × the restricted log-likelihood of a penalised smoother."""
         return self._read(criteria.reml)
 
-    @_lazy
+    @lazy
     def fitted(self) -> Array:
         """ŷ in the caller's row order. A missing row gets the prediction at its x."""
         return self.layout.restore(self._read(_fitted))
 
-    @_lazy
+    @lazy
     def residuals(self) -> Array:
         """y − ŷ."""
         observed = self.layout.observed
@@ -156,12 +159,12 @@ class Fit(Views):
         xp = namespace((y, self.fitted))
         return jax.device_put(xp.subtract(xp.broadcast_to(y, self.fitted.shape), self.fitted))
 
-    @_lazy
+    @lazy
     def leverage(self) -> Array:
         """The diagonal of L, which is 0 for a missing row."""
         return self.layout.restore(self._read(_leverage), unknown=0)
 
-    @_lazy
+    @lazy
     def coef(self) -> Array:
         """The coefficients of the basis functions, for a smoother that has them."""
         return self._read(_coef)
@@ -171,36 +174,13 @@ class Fit(Views):
         """The fit of each term of an additive model."""
         from jaxsmooth.terms import Term  # a subclass
 
-        shared: dict[str, Any] = {
-            "choice": self.choice,
-            "layout": self.layout,
-            "method": self.method,
-            "notes": self.notes,
-        }
-        views, columns = self.problem.terms(), self.problem.smoother.term_columns
-        return tuple(
-            Term(
-                problem=view, index=j, labels=self.labels.of_columns(columns[j]), model=self.labels, **shared
-            )
-            for j, view in enumerate(views)
-        )
-
-    def _check_deriv(self, deriv: Any) -> None:
-        smoother: Smoother = self.problem.smoother
-        partial = isinstance(smoother.max_deriv, tuple) and deriv != 0
-        if partial and not (isinstance(deriv, tuple) and np.shape(deriv) == np.shape(smoother.max_deriv)):
-            raise ValueError(f"`deriv` is {deriv}. Give a surface a tuple, with an order for each variable.")
-        for order in deriv if partial else [deriv]:
-            require_count(order, "deriv", 0)
-        if np.any(np.greater(deriv, smoother.max_deriv)):
-            raise ValueError(
-                f"`deriv` is {deriv}, but this {type(smoother).__name__} has derivatives up to order "
-                f"{smoother.max_deriv}. Lower `deriv`, or use a smoother of higher degree."
-            )
+        if not self.problem.smoother.term_columns:
+            raise AttributeError(f"{type(self.problem.smoother).__name__} has no terms. Only Additive does.")
+        return tuple(Term.of(self, view, j) for j, view in enumerate(self.problem.terms()))
 
     def _points(self, x_new: ArrayLike, deriv: int) -> tuple[Array, Layout, tuple[int, ...]]:
-        self._check_deriv(deriv)
         smoother = self.problem.smoother
+        check_deriv(deriv, smoother)
         return read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
 
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
@@ -225,7 +205,7 @@ class Fit(Views):
     def _band_options(self, deriv: int, noise: str) -> bands.Options:
         require_name(noise, "noise", ("auto", "constant"))
         self._require_sigma2()
-        return bands.Options(deriv, self.method.startswith("chosen"), noise == "auto")
+        return bands.Options(deriv, self.method.criterion is not None, noise == "auto")
 
     def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
@@ -263,19 +243,14 @@ class Fit(Views):
         require_name(kind, "kind", ("pointwise", "simultaneous", "prediction"))
         if kind == "prediction" and deriv != 0:
             raise ValueError('A derivative is never observed. Use kind="pointwise", or deriv=0.')
-        known = self.problem.design.known_scale
-        name, given, other = ("sigma", sigma, weights) if known else ("weights", weights, sigma)
-        if other is not None or (kind != "prediction" and given is not None):
+        if kind != "prediction" and (weights is not None or sigma is not None):
             raise ValueError(
-                f'This fit takes only `{name}`, and with kind="prediction". Else it would be ignored.'
+                '`weights` and `sigma` would be ignored. Leave them out, or use kind="prediction".'
             )
-        if kind == "prediction" and known and sigma is None:
-            raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
-        require_aligned(x_new=x_new, weights=weights)
+        require_aligned(x_new=x_new, weights=weights, sigma=sigma)
         points, _, shape = self._points(x_new, deriv)
-        weights = read_point_weights(1.0 if given is None else given, name, shape, len(points)) ** (
-            -2 if known else 1
-        )
+        known = self.problem.design.known_scale and kind == "prediction"
+        weights = read_new_weights(weights, sigma, known, shape, len(points))
         options = (kind, self._band_options(deriv, noise))
         return self._at(bands.band, x_new, deriv, weights, level, options=options)
 
@@ -290,7 +265,7 @@ class Fit(Views):
         """L, or the rows l(x) at new points, so that the estimate is `matrix @ y`."""
         size = self.layout.size
         if x_new is None:
-            self._check_deriv(deriv)
+            check_deriv(deriv, self.problem.smoother)
             require_matrix_size(self.status.size * size, size)
             rows = self.layout.restore(self._read(_own_rows, options=(size, deriv)), axis=-2)
             return self.layout.restore(rows, unknown=0)
@@ -318,42 +293,7 @@ class Fit(Views):
         return dataclasses.replace(jax.tree.map(pick, self), labels=labels)
 
     def __repr__(self) -> str:
-        smoother = self.problem.smoother
-        if is_traced(self) or not isinstance(self.status, Array | np.ndarray):
-            return f"Fit({type(smoother).__name__}, traced)"
-
-        def span(values: ArrayLike, style: str = ".4g") -> str:
-            known = np.asarray(values)[~np.isnan(values)]
-            ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["none"]
-            return " to ".join(dict.fromkeys(ends))
-
-        names = f" of {self.labels}" * bool(str(self.labels))
-        batch = f"{' × '.join(map(str, self.status.shape))} curves, " * bool(self.status.ndim)
-        bound_count = int(np.sum(self.at_bound))
-        ended = f"for {bound_count} curves" if self.status.ndim else "yes"
-        lines = [
-            f"{type(smoother).__name__} fit{names}: {batch}n = {span(self.n, ',')}",
-            f"  {smoother.tuned.replace('lam', 'λ'):<10}{span(self.choice.value)}, {self.method}",
-            f"  {'df':<10}{span(self.df)}",
-            f"  χ²/(n−df) {span(self.rss / (self.n - self.df))}"
-            if self.problem.design.known_scale
-            else f"  {'σ̂':<11}{span(np.sqrt(self.sigma2))}",
-            f"  {'at bound':<10}{ended if bound_count else 'no'}",
-        ]
-        for j, term in enumerate(self.terms if hasattr(smoother, "terms") else ()):
-            name = " × ".join(variable.name for variable in term.labels.x if variable.name)
-            kind = type(term.problem.smoother).__name__ + f" in {name}" * bool(name)
-            lines.append(f"  term {j:<5}df {span(term.df)}, a {kind}")
-        _, gain, kept = self.notes
-        if gain is not None:
-            lines.append(
-                f"  {'ρ':<10}{span(self.errors.rho)} (length {span(self.errors.length)}), "
-                f"REML gain {span(gain)} over independence"
-            )
-        if kept is not None:
-            lines.append(f"  {'set aside':<10}{span(np.sum(self.set_aside, axis=-1), ',')} rows")
-        codes = [Status(code) for code in np.unique(self.status) if code]
-        return "\n".join(lines + [f"  {code.name}: {code.message}" for code in codes])
+        return summary(self)
 
 
 def _fitted(problem: Problem, value: Array) -> Array:

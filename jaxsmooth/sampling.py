@@ -10,17 +10,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth.checks import require, require_count, require_level, require_name
-from jaxsmooth.fitting import fit
+from jaxsmooth.fitting import DEFAULT, fit
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.optional import load
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.trees import pytree
 
-_DEFAULT, _PRIOR = SmoothingSpline(), Prior()
+_PRIOR = Prior()
 
 
 @pytree
@@ -88,7 +87,7 @@ def sample(
     key: Array,
     x: ArrayLike,
     y: ArrayLike,
-    smoother: Smoother = _DEFAULT,
+    smoother: Smoother = DEFAULT,
     *,
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxsmooth.fitting import DEFAULT, fit
-from jaxsmooth.inputs.labels import Labels, Variable, has_times, in_days, read_labelled, read_new_x
+from jaxsmooth.inputs.frames import has_times, read_labelled, read_new_x
+from jaxsmooth.inputs.labels import Labels, Variable
+from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.optional import load
 from jaxsmooth.seam import Smoother
 from jaxsmooth.smoothers.additive import Additive, Linear

@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxsmooth.devices import Split
 from jaxsmooth.engines.penalized import summed
-from jaxsmooth.inputs.data import Layout, screen
+from jaxsmooth.inputs.data import screen
+from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.loops import map_batch
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.trees import with_axes
+from jaxsmooth.trees import per_row, with_axes
 
 
 @partial(jax.jit, static_argnames=("shape", "split"))
@@ -23,7 +24,7 @@ def build_from_rows(
     """The problem of a batch, for a smoother whose basis does not depend on the data."""
     ndim = len(shape)
     observed, y, weights, known, status = screen(x, y, weights, ndim)
-    rows = known if x.ndim == 1 else known[:, None]
+    rows = per_row(known, x)
     # Any point within the data serves. This one takes only reductions, and is exact for a constant column.
     used = rows & jnp.any(weights > 0, axis=range(ndim)).reshape(rows.shape)
     ends = jnp.min(x, 0, where=used, initial=jnp.inf), jnp.max(x, 0, where=used, initial=-jnp.inf)

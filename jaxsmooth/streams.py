@@ -15,13 +15,14 @@ from jaxsmooth.criteria import CRITERIA, Score
 from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.arrays import is_traced, read_smoother
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
-from jaxsmooth.inputs.labels import UNLABELLED, Labels, in_days
+from jaxsmooth.inputs.labels import UNLABELLED, Labels
+from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.options import read_options, require_one_curve
-from jaxsmooth.preparing import report
 from jaxsmooth.progress import progress_bar
+from jaxsmooth.reporting import require_a_fit, warn
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Smoother
-from jaxsmooth.search import Descent, Grid
+from jaxsmooth.search import Descent, Grid, Scan
 from jaxsmooth.trees import pytree, static
 
 
@@ -60,7 +61,7 @@ class Sums:
             )
         self._check_basis()
         other._check_basis()
-        moved = jax.jit(summed.move_origin)(other.moments, other.blank, self.blank, self.origin)
+        moved = summed.move_origin(other.moments, other.blank, self.blank, self.origin)
         return dataclasses.replace(self, moments=_add(self.blank, self.moments, moved))
 
     def _check_basis(self) -> None:
@@ -95,16 +96,12 @@ def _add(blank: summed.Blank, first: summed.Moments, second: summed.Moments) -> 
     return summed.combine(blank, jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second))
 
 
-_summarize = jax.jit(summed.summarize)
-_problem_of = jax.jit(summed.problem_of)
-
-
 def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
     """The sums of one pass over some chunks. The arguments are those of `fit_stream`."""
     require_x64()
     given, labels = smoother, None
     smoother = read_smoother(in_days(None, given)[0]).with_value(None)
-    require_one_curve("A stream holds one curve", smoother)
+    require_one_curve("A stream holds one curve", smoother, Scan())
     smoother.outline(None)  # refuses a smoother that cannot stream, before any data are read
     total = ready = Sums(smoother=smoother)
 
@@ -124,9 +121,9 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
                 read_smoother(in_days(labels, given)[0])  # raises if its dates do not suit x
                 origin = np.clip(x.mean(axis=0), x.min(axis=0), x.max(axis=0))  # exact for a constant column
                 blank = summed.blank_problem(smoother, origin)
-                report(blank.status, blank)
+                require_a_fit(blank.status, blank)
                 total = dataclasses.replace(total, origin=origin, blank=blank, labels=labels or UNLABELLED)
-            part = _summarize(blank, *jax.device_put((x, y, weights)))
+            part = summed.summarize(blank, *jax.device_put((x, y, weights)))
             bar.update(total.n - bar.n)  # this also waits for the last block, so few are held at once
             moments = part if total.moments is None else _add(blank, total.moments, part)
             total = dataclasses.replace(total, moments=moments)
@@ -155,9 +152,9 @@ def fit_stream(
         df: As for `fit`.
     """
     given = smoother
-    smoother, plan, chosen, method = read_options(in_days(None, given)[0], criterion, search, df)
-    require_one_curve("A stream holds one curve", smoother, plan)
-    if chosen is CRITERIA["cv"]:
+    smoother, tuning = read_options(in_days(None, given)[0], criterion, search, df)
+    require_one_curve("A stream holds one curve", smoother, tuning.search)
+    if tuning.criterion is CRITERIA["cv"]:
         raise ValueError('criterion="cv" needs the rows, which a stream does not keep. Use "gcv" or "reml".')
     sums = stream_sums(chunks, given)
     if sums.moments is None:
@@ -165,7 +162,10 @@ def fit_stream(
             "The stream is empty: it gave no row with a known x and y and a positive weight. "
             "A generator that has been read once gives nothing more, so make a new one."
         )
-    problem = _problem_of(sums.blank, sums.moments)
-    choice = core.choose(problem, plan, chosen)
-    report(choice.status, problem)
-    return Fit(problem=problem, choice=choice, layout=NoRows(size=2), method=method, labels=sums.labels)
+    problem = summed.problem_of(sums.blank, sums.moments)
+    choice = core.choose(problem, tuning.search, tuning.criterion)
+    require_a_fit(choice.status, problem)
+    warn(choice.status)
+    return Fit(
+        problem=problem, choice=choice, layout=NoRows(size=2), method=tuning.method, labels=sums.labels
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
-from jaxsmooth.inputs.labels import read_new_x
+from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.optional import load
 from jaxsmooth.result import Fit
 from jaxsmooth.status import Status

@@ -1,10 +1,10 @@
 """One term of an additive fit."""
 
+import dataclasses
 from typing import Any
 
 from jax import Array
 
-from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
 from jaxsmooth.trees import pytree, static
@@ -18,24 +18,19 @@ class Term(Fit):
     those of the whole model.
     """
 
+    whole: Fit
     index: int = static()
-    model: Labels = static()  # those of the whole model
 
-    @property
-    def _whole(self) -> Fit:
-        whole = self.problem.whole  # type: ignore[attr-defined]
-        return Fit(
-            problem=whole,
-            choice=self.choice,
-            layout=self.layout,
-            method=self.method,
-            notes=self.notes,
-            labels=self.model,
-        )
+    @classmethod
+    def of(cls, whole: Fit, view: Problem, index: int) -> "Term":
+        fields = {field.name: getattr(whole, field.name) for field in dataclasses.fields(Fit)}
+        labels = whole.labels.of_columns(whole.problem.smoother.term_columns[index])
+        fields.update(problem=view, labels=labels)
+        return cls(**fields, whole=whole, index=index)
 
     @property
     def smoother(self) -> Any:
-        return self._whole.smoother.terms[self.index]
+        return self.whole.smoother.terms[self.index]
 
     @property
     def df(self) -> Array:
@@ -49,13 +44,13 @@ class Term(Fit):
 
     @property
     def residuals(self) -> Array:
-        return self._whole.residuals
+        return self.whole.residuals
 
     def __getitem__(self, index: int | str) -> Fit:
-        return self._whole[index].terms[self.index]
+        return self.whole[index].terms[self.index]
 
     def __repr__(self) -> str:
-        return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self._whole!r}"
+        return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self.whole!r}"
 
 
 def _df(problem: Problem, value: Array) -> Array:

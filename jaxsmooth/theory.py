@@ -14,7 +14,7 @@ from jaxsmooth import core, kernels
 from jaxsmooth.checks import require, require_count, require_pair, require_x64
 from jaxsmooth.fitting import fit
 from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.data import read_points
+from jaxsmooth.inputs.points import read_points
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.numerics import gauss_legendre, ratio
 from jaxsmooth.seam import Problem, Smoother

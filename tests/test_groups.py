@@ -22,6 +22,7 @@ def test_each_group_gets_the_fit_that_it_gets_alone():
     x[0], y[1], groups[2], groups[3] = np.nan, np.nan, None, "lone"
     with pytest.warns(UserWarning, match="1 of 4 groups gave NaN, first 'lone'"):
         fits = js.fit_groups(x, y, groups, weights=W)
+    jax.eval_shape(lambda: fits.fitted)  # a read under a trace must leave no tracer behind
     assert list(fits) == ["a", "b", "c", "lone"]
     assert np.isnan(np.asarray(fits.fitted)[[0, 2, 3]]).all()
     for j, label in enumerate(SIZES):

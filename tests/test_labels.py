@@ -20,7 +20,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsmooth as js
 from jaxsmooth.inputs.dates import Times, from_days, to_days
-from jaxsmooth.inputs.labels import in_days, read_labelled, read_new_x
+from jaxsmooth.inputs.frames import read_labelled, read_new_x
+from jaxsmooth.inputs.settings import in_days
 
 _TIMES, _ACCEL = js.datasets.mcycle()
 X, Y = np.round(5 * _TIMES), np.round(_ACCEL)  # whole numbers, which every type holds exactly
@@ -60,7 +61,7 @@ def test_columns_give_the_plain_fit(kind):
     assert_array_equal(fit.fitted, plain.fitted)
 
 
-_GAPPED = np.where(GAP, np.datetime64("NaT"), DATES)
+_GAPPED = np.where(GAP, np.datetime64("NaT", "D"), DATES)
 _MOMENTS = DATES.astype("M8[us]").tolist()
 DATED = {
     **{unit: _GAPPED.astype(f"M8[{unit}]") for unit in ("D", "h", "15m", "ns")},
@@ -143,6 +144,9 @@ REFUSED = {
     "has the columns": lambda: js.fit(X, FRAME[["accel", "twice"]], weights=FRAME[["twice", "accel"]].abs()),
     "indexes of `x_new` and `weights`": lambda: js.fit(X, Y).band(
         FRAME.time, kind="prediction", weights=FRAME.time[::-1]
+    ),
+    "indexes of `x_new` and `sigma`": lambda: js.fit(X, Y, sigma=20.0).band(
+        FRAME.time, kind="prediction", sigma=FRAME.time[::-1]
     ),
     "frame `y` has 2 rows": lambda: js.fit(X, pd.DataFrame([Y, Y])),
     "collect": lambda: js.fit(pl.LazyFrame({"time": X}), Y),

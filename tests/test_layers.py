@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ LAYERS = [
     "__init__",
     "plot sklearn xarray tables datasets",
     "fitting groups streams sampling theory plugin",
-    "error_models options preparing scores result terms views",
+    "error_models options preparing reporting scores result summary terms views",
     "core pooling spread robust",
     "inference",
     "search criteria",
@@ -75,3 +76,16 @@ def test_only_the_dependencies_are_imported_by_name():
     outside = {name.split(".")[0] for _, name, _ in IMPORTS} - sys.stdlib_module_names
     assert outside == {"jax", "jaxsmooth", "numpy", "optax", "scipy", "tqdm"}
     assert not [name for _, name, _ in IMPORTS if "._src" in name]
+
+
+def test_the_layers_above_the_seam_know_no_smoother():
+    """Those that do are built on one: the default, the sums of a basis, and the theory of kernels."""
+    knowing = {s for s, t, _ in INTERNAL if t in ("smoothers", "engines") and DEPTH[s] < DEPTH["smoothers"]}
+    assert knowing == {"__init__", "fitting", "sklearn", "streams", "spread", "theory", "plugin"}
+
+
+def test_only_linalg_factorises_on_a_device():
+    """Two batched factorisations in one program can hang."""
+    call = re.compile(r"(jnp|lax|jax\.scipy)\.linalg(\.(?!norm|det)| import (?!block_diag$))", re.M)
+    found = [path.name for path in PACKAGE.rglob("*.py") if call.search(path.read_text(encoding="utf-8"))]
+    assert found == ["linalg.py"]

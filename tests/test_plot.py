@@ -1,6 +1,7 @@
 """Figures show the fit's own numbers, under the data's own names."""
 
 import io
+import pickle
 
 import matplotlib.dates as mdates
 import matplotlib.pyplot as plt
@@ -67,6 +68,18 @@ def test_the_criterion_marks_the_choice_and_the_descent():
     fit = js.fit(X, Y)
     df, scores = fit.plot_criterion(against="df").lines[0].get_data()
     assert df[np.argmin(scores)] == pytest.approx(float(fit.df), rel=0.1)
+
+
+def test_a_users_criterion_is_drawn_from_its_path_even_after_pickling():
+    def gcv(problem, lam):  # not the built-in one of that name
+        return (js.df(problem, lam) - 9) ** 2
+
+    lams = np.geomspace(1, 1e3, 5)
+    ax = pickle.loads(
+        pickle.dumps(js.fit(X, Y, js.PSpline(), criterion=gcv, search=js.Grid(lams)))
+    ).plot_criterion()
+    assert_allclose(ax.lines[0].get_ydata(), gcv(js.prepare(X, Y, js.PSpline()), lams))
+    assert ax.get_ylabel() == "gcv"
 
 
 def test_residuals_and_rows_follow_from_the_dense_matrix():

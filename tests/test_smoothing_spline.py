@@ -160,7 +160,13 @@ def test_a_large_batch_agrees_with_its_curves_alone():
         assert_allclose(np.asarray(batch.reml)[index], alone.reml, rtol=1e-6)
 
 
-def test_the_dense_form_maps_over_lam():
+def test_the_dense_form_maps_over_lam_with_its_derivative():
+    def dense(lam):
+        return js.dense.df(js.dense.smoothing_spline(X, lam))
+
     lams = np.array([1e-4, 1e12])
-    dfs = jax.vmap(lambda lam: js.dense.df(js.dense.smoothing_spline(X, lam)))(lams)
-    assert_allclose(dfs, js.df(js.prepare(X, Y), lams), rtol=1e-9)
+    dfs, slopes = jax.jit(jax.vmap(jax.value_and_grad(dense)))(lams)
+    problem = js.prepare(X, Y)
+    assert_allclose(dfs, js.df(problem, lams), rtol=1e-9)
+    ahead, behind = js.df(problem, lams[0] + np.array([1e-9, -1e-9]))
+    assert_allclose(slopes[0], (ahead - behind) / 2e-9, rtol=1e-6)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
-from jaxsmooth import progress, trees
+from jaxsmooth import loops, progress
 
 N = 20_000
 RNG = np.random.default_rng(0)
@@ -154,6 +154,6 @@ def test_progress_shows_in_a_terminal_alone(terminal, monkeypatch):
 
 
 def test_blocks_follow_the_platform(monkeypatch):
-    on_cpu = trees.block_length(100)
+    on_cpu = loops.block_length(100)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert trees.block_length(100) > 10 * on_cpu
+    assert loops.block_length(100) > 10 * on_cpu

@@ -47,14 +47,10 @@ def _is_averaged(problem: Problem, options: Options) -> bool:
 
 def _sigma2(problem: Problem, value: Array, averaged: bool) -> tuple[Array, Array]:
     """σ² and its degrees of freedom. Among the posterior's λ, which may all but interpolate, it is REML's."""
-    if problem.design.known_scale:
-        return jnp.ones(()), jnp.full((), jnp.inf)
-    if problem.noise is not None:
-        return problem.noise
-    if averaged:
-        freedom = problem.n - problem.df_limits()[0]
-        return problem.likelihood(value)[0] / freedom, freedom  # type: ignore[operator]
-    return criteria.sigma2(problem, value), problem.n - problem.totals(value).df
+    if not averaged or problem.design.known_scale:
+        return criteria.noise_variance(problem, value)
+    freedom = problem.n - problem.df_limits()[0]
+    return problem.likelihood(value)[0] / freedom, freedom  # type: ignore[operator]
 
 
 def band(

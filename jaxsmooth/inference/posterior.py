@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.seam import Problem, Totals
-from jaxsmooth.search.base import log_range
+from jaxsmooth.search.limits import log_range
 from jaxsmooth.trees import pytree, static, traced
 
 _CELLS = 71

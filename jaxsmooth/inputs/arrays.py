@@ -115,14 +115,6 @@ def read_rows(values: Any, name: str, n: int) -> Any:
     return array
 
 
-def read_column(values: Any, name: str, n: int) -> Any:
-    """y or weights for one curve or one table."""
-    array = read_rows(values, name, n)
-    if array.ndim > 1:
-        raise ValueError(f"`{name}` has shape {array.shape}. Give one column, of shape ({n},).")
-    return array
-
-
 def read_value(values: Any, smoother: Smoother, name: str | None = None) -> Any:
     """Values of the tuned parameter."""
     name = name or smoother.tuned

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxsmooth.inputs.arrays import is_traced, read_column, read_x
-from jaxsmooth.inputs.data import Layout, aligned_empty, check_rows
-from jaxsmooth.inputs.labels import Labels, read_labelled, read_new_x
+from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.inputs.frames import read_labelled, read_new_x
+from jaxsmooth.inputs.labels import Labels
+from jaxsmooth.inputs.layout import Layout, aligned_empty
+from jaxsmooth.inputs.observations import check_rows, read_table
 from jaxsmooth.loops import block_length
 from jaxsmooth.seam import Smoother
 from jaxsmooth.seam.problem import NO_ROWS
@@ -39,9 +42,8 @@ def read_chunk(
         own, x, y, (weights,) = read_labelled(given_x, y, smoother, exact=False, weights=weights)
         if labels is not None and own.x != labels.x:
             x = read_new_x(given_x, labels, smoother.x_ndim == 2, "x")
-        labels, x = labels or own, np.asarray(read_x(x, smoother))
-        y = np.asarray(read_column(y, "y", len(x)))
-        weights = None if weights is None else np.asarray(read_column(weights, "weights", len(x)))
+        labels = labels or own
+        x, y, weights = jax.tree.map(np.asarray, read_table(x, y, weights, smoother))
         if np.isfinite(x).all() and np.isfinite(y).all() and weights is None:
             return labels, (x, y, None)
         check_rows(x, y, weights)

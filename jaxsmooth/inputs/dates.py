@@ -55,7 +55,10 @@ def find_times(values: Any, name: str) -> Times | None:
         return None
     if array.dtype.kind in "mM":
         zone = getattr(dtype, "time_zone", None)  # Polars
-        return Times(np.ma.filled(array, array.dtype.type("NaT")), ZoneInfo(zone) if zone else None)
+        return Times(
+            np.where(np.ma.getmask(array), np.array("NaT", array.dtype), array),
+            ZoneInfo(zone) if zone else None,
+        )
     return _from_objects(array, name) if array.dtype == object else None
 
 
@@ -103,8 +106,6 @@ def to_days(times: Times) -> tuple[np.ndarray, np.ndarray]:
 def from_days(days: Any, kind: str) -> np.ndarray:
     """datetime64 in UTC or timedelta64, to the microsecond."""
     part, whole = np.modf(np.nan_to_num(days))
-    ticks = whole.astype(np.int64) * _MICROSECONDS_A_DAY + np.rint(part * _MICROSECONDS_A_DAY).astype(
-        np.int64
-    )
+    ticks = whole.astype(int) * _MICROSECONDS_A_DAY + np.rint(part * _MICROSECONDS_A_DAY).astype(int)
     times = np.asarray(ticks).astype("M8[us]" if kind == DATES else "m8[us]")
-    return np.where(np.isnan(days), times.dtype.type("NaT"), times)
+    return np.where(np.isnan(days), np.array("NaT", times.dtype), times)

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.inputs.arrays import is_traced, namespace
-from jaxsmooth.inputs.data import Data, Layout, arrange_traced, padded_size
+from jaxsmooth.inputs.data import Data, arrange_traced
 from jaxsmooth.inputs.dates import is_missing
+from jaxsmooth.inputs.layout import Layout, padded_size
 from jaxsmooth.loops import block_length
+from jaxsmooth.trees import per_row
 
 # Each width compiles afresh, which takes about as long as fitting this many more rows of padding.
 _SPARE_ROWS = 2**16
@@ -91,7 +93,7 @@ def arrange_batch(
 def _arrange(x: Any, y: Any, weights: Any, present: Any, sort: bool, by_column: bool) -> tuple[Data, Layout]:
     def one(x: Any, y: Any, weights: Any, present: Any) -> tuple[Data, Layout]:
         # Padding takes the largest x, so that it stays last in a sort.
-        kept = present if x.ndim == 1 else present[:, None]
+        kept = per_row(present, x)
         last = jnp.max(
             jax.lax.stop_gradient(x), 0, where=kept & jnp.isfinite(x), initial=-jnp.inf, keepdims=True
         )

@@ -85,8 +85,4 @@ def everywhere(array: Any) -> Any:
     """A small array that every process can read."""
     if not is_spread(array) or array.is_fully_addressable:
         return array
-    return jax.jit(_same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
-
-
-def _same(array: Any) -> Any:
-    return array
+    return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))

@@ -19,8 +19,6 @@ from jaxsmooth.plot.axes import (
     scatter,
 )
 from jaxsmooth.result import Fit
-from jaxsmooth.smoothers.additive import Additive
-from jaxsmooth.smoothers.tensor import Tensor
 from jaxsmooth.tables import own_x
 from jaxsmooth.terms import Term
 
@@ -33,13 +31,13 @@ def draw_fit(fit: Fit, ax: Any, deriv: Any, level: float, kind: str | None) -> A
         names = fit.labels.y if len(fit.labels.y) > 1 else range(len(fit.status))
         return draw_several([(fit, len(names))], names, fit.__getitem__, ax, deriv, level, kind)
     require_single(fit, "plot")
-    if isinstance(smoother, Additive) and not isinstance(ax, plt.Axes):
+    if smoother.term_columns and not isinstance(ax, plt.Axes):
         axes = panels(ax, len(fit.terms), columns=3)
         for term, panel in zip(fit.terms, axes, strict=False):
             draw_fit(term, panel, deriv, level, kind).set_title(f"df {term.df:.1f}")
         return axes
     ax = one_axes(ax)
-    if isinstance(smoother, Tensor):
+    if smoother.by_column and not smoother.term_columns:
         _draw_surface(fit, ax, deriv)
     elif smoother.x_ndim == 1:
         _draw_curve(fit, ax, deriv, level, kind)
@@ -92,9 +90,8 @@ def _grid(fit: Fit, x: np.ndarray) -> np.ndarray:
     return np.union1d(quantiles, np.linspace(x.min(), x.max(), len(shares)))
 
 
-def _folding(smoother: Any, x: np.ndarray, axis: Any, name: str) -> Callable[[np.ndarray], np.ndarray]:
+def _folding(period: Any, x: np.ndarray, axis: Any, name: str) -> Callable[[np.ndarray], np.ndarray]:
     """A map of x on to its first period, if it spans many: too many to see, or for a grid to follow."""
-    period = getattr(smoother, "period", None)
     if period is None or not len(x) or not np.ptp(x) > 3 * period:
         return lambda values: values
     name_axis(axis, f"{name}, folded on one period")
@@ -105,7 +102,7 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
     design, plain = fit.problem.design, fit.in_days
     live = np.asarray(design.weights) > 0
     x, y = np.asarray(design.x)[live], np.asarray(fit.problem.y)[live]
-    fold = _folding(fit.problem.smoother, x, ax.xaxis, fit.labels.x_names(1)[0])
+    fold = _folding(fit.problem.smoother.period_of(0), x, ax.xaxis, fit.labels.x_names(1)[0])
     grid = _grid(fit, fold(x) if len(x) else np.asarray(design.x))  # a stream keeps only its ends
     along = on_axis(ax.xaxis, grid, fit.labels)
     label = f"{type(fit.problem.smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
@@ -150,9 +147,9 @@ def _draw_surface(fit: Fit, ax: Any, deriv: Any) -> None:
     design = fit.problem.design
     live = np.asarray(design.weights) > 0
     x = np.array(design.x)[live if live.any() else slice(None)]
-    names, margins = fit.labels.x_names(x.shape[1]), fit.smoother.margins
+    names = fit.labels.x_names(x.shape[1])
     for j, axis in enumerate((ax.xaxis, ax.yaxis)):
-        x[:, j] = _folding(margins[j], x[:, j].copy(), axis, names[j])(x[:, j])
+        x[:, j] = _folding(fit.problem.smoother.period_of(j), x[:, j].copy(), axis, names[j])(x[:, j])
     grid = np.meshgrid(*np.linspace(x.min(axis=0), x.max(axis=0), 64).T[:2])
     held = np.median(x[:, 2:], axis=0)
     heights = np.asarray(fit.in_days.predict(np.stack(np.broadcast_arrays(*grid, *held), axis=-1), deriv))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmooth.inputs.labels import read_new_x
+from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.plot.axes import name_axis, on_axis, one_axes, require_single
 from jaxsmooth.result import Fit
 from jaxsmooth.tables import own_x

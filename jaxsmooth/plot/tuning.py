@@ -1,6 +1,5 @@
 """The criterion against the tuned value or df."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,8 @@ from jaxsmooth.options import read_criterion
 from jaxsmooth.plot.axes import name_axis, one_axes, plt, require_single
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import log_range, most_df, score_all
+from jaxsmooth.search.base import score_all
+from jaxsmooth.search.limits import log_range, most_df
 
 _POINTS = 64
 
@@ -24,13 +24,11 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     require_single(fit, "plot_criterion")
     require_name(against, "against", ("value", "df"))
     problem, smoother, chosen = fit.problem, fit.problem.smoother, np.asarray(fit.choice.value)
-    method = re.match(r"chosen by (descent on )?([^,]+)", fit.method)
-    # The path holds the scores of the criterion that chose the fit, whatever function that was.
-    own = criterion is None and method is not None
-    name, descended = (method[2], bool(method[1])) if method and own else (None, False)
-    known = not own or str(name).lower() in criteria.CRITERIA
-    if known:
-        name, found = read_criterion(str(name).lower() if own else criterion, smoother)
+    # The path holds the scores of the criterion that chose the fit, even one that the fit does not keep.
+    method = fit.method
+    own = criterion is None and method.criterion is not None
+    found = None if own and not method.key else read_criterion(method.key if own else criterion, smoother)[1]
+    name, descended = found.name if found else method.criterion, own and method.descent
 
     def place(values: Any, j: int = 0) -> np.ndarray:
         if against == "df":
@@ -41,7 +39,7 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     values, scores = map(np.asarray, fit.path)
     if own and not descended and not smoother.value_shape:
         curves = [(values, scores)]
-    elif known:
+    elif found:
         lines = np.asarray(_lines(problem, chosen))
         curves = [(line, np.asarray(_scores(problem, line, found))) for line in lines]
     else:

@@ -3,6 +3,7 @@
 from jaxsmooth.search.base import Choice, Path, Search
 from jaxsmooth.search.descent import Descent
 from jaxsmooth.search.grid import Grid
+from jaxsmooth.search.method import Method
 from jaxsmooth.search.newton import Newton
 from jaxsmooth.search.scan import Scan
 from jaxsmooth.search.steps import NearestDf, ScanSteps
@@ -13,6 +14,7 @@ __all__ = [
     "Descent",
     "Given",
     "Grid",
+    "Method",
     "NearestDf",
     "Newton",
     "Path",

@@ -11,7 +11,8 @@ from jaxsmooth.criteria import CRITERIA, reml
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.seam import Problem
 from jaxsmooth.seam.links import link, previous_rows
-from jaxsmooth.search.base import Search, follow_root, ranked
+from jaxsmooth.search.base import Search, ranked
+from jaxsmooth.search.implicit import follow_root
 from jaxsmooth.search.scan import TOLERANCE, refine_dips
 from jaxsmooth.status import Status, flag
 

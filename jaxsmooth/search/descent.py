@@ -16,13 +16,13 @@ from jaxsmooth.search.base import (
     Path,
     Search,
     expand,
-    follow_minimum,
-    log_range,
+    scan_lines,
     score_all,
     score_status,
     ties_for_best,
-    too_rough,
 )
+from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.search.limits import log_range, too_rough
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, traced
 
@@ -71,7 +71,7 @@ class Descent(Search):
         import optax  # slow to import, and only this search needs it
 
         optimizer = optax.with_extra_args_support(self.optimizer or _default_optimizer())
-        frozen, n = problem.frozen(), problem.design.n
+        frozen, n = problem.frozen(), problem.n
         rough, smooth = log_range(frozen)
         lower, upper = jnp.minimum(rough, smooth), jnp.maximum(rough, smooth)
 
@@ -101,6 +101,7 @@ class Descent(Search):
         state = (jnp.array(True), 0, t, optimizer.init(t), path, jnp.array(False))
         _, count, t, _, path, walled = jax.lax.stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
 
+        path = path.filled(count)
         _, slope, hessian = expand(frozen.near(jnp.exp(t)), criterion, t)
         curvature = jnp.diag(hessian) if t.ndim else hessian
         at_bound = (t == lower) | (t == upper) | walled
@@ -108,15 +109,13 @@ class Descent(Search):
         # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
         converged = blocked | (jnp.abs(slope) < 0.01 * curvature) | (n * jnp.abs(slope) < 1e-6)
         if not t.ndim:
-            best, enclosed = _best_if_enclosed(path.filled(count))
+            best, enclosed = _best_if_enclosed(path)
             t, converged = jnp.where(enclosed & ~converged, best, t), converged | enclosed
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(
-                score_status(path.filled(count).scores), flag(~jnp.all(converged), Status.NOT_CONVERGED)
-            ),
+            status=jnp.maximum(score_status(path.scores), flag(~jnp.all(converged), Status.NOT_CONVERGED)),
             at_bound=jnp.any(at_bound),
-            path=path.filled(count),
+            path=path,
         )
 
 
@@ -132,7 +131,7 @@ def _best_if_enclosed(path: Path) -> tuple[Array, Array]:
 
 
 def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: Array) -> Array:
-    """The best log value on a grid. Several values move together, and then each on its own."""
+    """The best log value on a grid, or for several values on one line of grid points after another."""
 
     def score(problem: Problem, value: Array) -> Array:
         return jnp.where(too_rough(problem, value), jnp.inf, criterion.score(problem, value))
@@ -144,5 +143,5 @@ def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: A
     grid = jnp.linspace(smooth, rough, _COARSE)
     if not smooth.ndim:
         return best(grid)
-    moving = jnp.vstack([jnp.ones(len(smooth), bool), jnp.eye(len(smooth), dtype=bool)])
+    moving = scan_lines(len(smooth))
     return jax.lax.scan(lambda t, mask: (best(jnp.where(mask[None], grid, t[None])), None), smooth, moving)[0]

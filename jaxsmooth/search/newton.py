@@ -14,16 +14,9 @@ from jax import Array
 from jaxsmooth import linalg
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import (
-    Choice,
-    Path,
-    Search,
-    expand,
-    follow_minimum,
-    ranked,
-    score_status,
-    too_rough,
-)
+from jaxsmooth.search.base import Choice, Path, Search, expand, ranked, scan_lines, score_status
+from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.search.limits import too_rough
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
 
@@ -99,9 +92,7 @@ class _Landscape:
     def lowest(self) -> _Minimum:
         """The best of the minima that the scans lead to."""
         count = len(self.smooth)
-        lines = jnp.vstack(
-            [jnp.ones(count, bool), jnp.eye(count, dtype=bool)]
-        )  # which values each scan moves
+        lines = scan_lines(count)
 
         def scan_next(state: tuple, best: _Point) -> tuple:
             pending, hopes = state

@@ -18,19 +18,9 @@ from jax import Array
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import (
-    TIE,
-    Choice,
-    Path,
-    Search,
-    follow_minimum,
-    log_range,
-    ranked,
-    scan_outward,
-    score_all,
-    score_status,
-    ties_for_best,
-)
+from jaxsmooth.search.base import TIE, Choice, Path, Search, ranked, score_all, score_status, ties_for_best
+from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.search.limits import log_range, scan_outward
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
 
@@ -47,9 +37,6 @@ _MAX_ROUNDS = 4
 
 @pytree
 class Scan(Search):
-    def width(self, problem: Problem) -> int:
-        return problem.scan_plan.size
-
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 

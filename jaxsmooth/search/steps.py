@@ -12,16 +12,8 @@ from jax import Array
 from jaxsmooth import criteria
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import (
-    Choice,
-    Path,
-    Search,
-    most_df,
-    scan_outward,
-    score_all,
-    score_status,
-    ties_for_best,
-)
+from jaxsmooth.search.base import Choice, Path, Search, score_all, score_status, ties_for_best
+from jaxsmooth.search.limits import most_df, scan_outward
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, traced
 
@@ -29,9 +21,6 @@ from jaxsmooth.trees import pytree, traced
 @pytree
 class ScanSteps(Search):
     """The best of the problem's candidates."""
-
-    def width(self, problem: Problem) -> int:
-        return problem.scan_plan.size
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
@@ -61,9 +50,7 @@ class NearestDf(Search):
     """The value whose df is nearest: first among the candidates, then between two that straddle it."""
 
     df: Any = traced(ndim=0)
-
-    def width(self, problem: Problem) -> int:
-        return problem.scan_plan.size
+    by_criterion = False
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen, wanted = problem.frozen(), jax.lax.stop_gradient(self.df)
@@ -71,7 +58,7 @@ class NearestDf(Search):
 
         def zoom(_: Array, state: tuple) -> tuple:
             value, miss, values = state
-            dfs = score_all(frozen, Criterion(criteria.df, reads_rows=False), values)
+            dfs = score_all(frozen, Criterion("df", criteria.df, reads_rows=False), values)
             best = jnp.argmax(ties_for_best(jnp.abs(dfs - wanted)))
             nearer = jnp.abs(dfs[best] - wanted) < miss
             above = jnp.where(jnp.any(dfs >= wanted), jnp.argmax(dfs >= wanted), len(dfs) - 1)
@@ -86,4 +73,4 @@ class NearestDf(Search):
         values = frozen.candidates(jnp.clip(wanted, least, most))
         value = jax.lax.fori_loop(0, 2, zoom, (values[0], jnp.array(jnp.inf), values))[0]
         status = flag(~((least <= wanted) & (wanted <= most)), Status.DF_UNREACHABLE)
-        return Choice(value, status, jnp.array(False), Path(jnp.zeros(0), jnp.zeros(0)))
+        return Choice.unsearched(value, status)

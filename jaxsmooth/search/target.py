@@ -4,33 +4,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import Choice, Path, Search, follow_root, solve_df
+from jaxsmooth.search.base import Choice, Search
+from jaxsmooth.search.implicit import follow_root
+from jaxsmooth.search.limits import solve_df
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, traced
-
-
-def _unsearched(value: Array, status: Array) -> Choice:
-    return Choice(value, status, jnp.array(False), Path(jnp.zeros((0, *value.shape)), jnp.zeros(0)))
+from jaxsmooth.trees import pytree, static, traced
 
 
 @pytree
 class Given(Search):
     value: Any = traced(ndim=0)
+    by_criterion: bool = static(default=False)  # a search over other data may have found it
 
     def width(self, problem: Problem) -> int:
         return 1
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
-        return _unsearched(self.value, flag(False, Status.OK))
+        return Choice.unsearched(self.value, flag(False, Status.OK))
 
 
 @pytree
 class TargetDf(Search):
     df: Any = traced(ndim=0)
+    by_criterion = False
 
     def width(self, problem: Problem) -> int:
         return 1
@@ -46,4 +45,4 @@ class TargetDf(Search):
         ends = (rough - reach, smooth + reach)
         t = solve_df(frozen, lambda value: frozen.totals(value).df, target, ends, reachable, 1e-10)
         t = follow_root(lambda t, problem, df: problem.totals(jnp.exp(t)).df - df, t, (problem, self.df))
-        return _unsearched(jnp.exp(t), flag(~reachable, Status.DF_UNREACHABLE))
+        return Choice.unsearched(jnp.exp(t), flag(~reachable, Status.DF_UNREACHABLE))

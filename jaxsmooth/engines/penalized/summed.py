@@ -78,6 +78,7 @@ def blank_problem(smoother: Smoother, origin: Array) -> Blank:
     return dataclasses.replace(problem, status=status)
 
 
+@jax.jit
 def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
     """The moments of finite rows."""
     basis, live = blank.basis, weights > 0
@@ -159,6 +160,7 @@ def _settle(blank: Blank, gram: Array, start: Residuals, about: Callable[[Array]
     return jax.lax.while_loop(lambda state: (state[0] < 3) & (state[1] < 6), attempt, (0, 0, start))[2]
 
 
+@jax.jit
 def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Moments:
     """The moments on the basis of a blank problem with this origin, which differs by constants."""
     if not isinstance(new, AdditiveProblem):
@@ -173,6 +175,7 @@ def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Mome
     )
 
 
+@jax.jit
 def problem_of(blank: Blank, moments: Moments) -> Problem:
     """The problem, with the extent of x for its only rows. Sums hide ties, so all count as distinct."""
     n, weight, log_weights, squares, columns = moments.tallies

@@ -1,4 +1,4 @@
-"""The arguments that describe the errors."""
+"""The arguments of AR(1) errors."""
 
 from typing import Any
 
@@ -6,23 +6,8 @@ import numpy as np
 
 from jaxsmooth.checks import require
 from jaxsmooth.errors import AR1
-from jaxsmooth.inputs.arrays import as_floats, is_traced, namespace, read_rows
+from jaxsmooth.inputs.arrays import as_floats, is_traced, namespace
 from jaxsmooth.seam import Problem
-
-
-def read_sigma(sigma: Any, weights: Any, x: Any) -> Any:
-    """The weights, which are 1/sigma² where the errors are known. A single sigma serves every row."""
-    if sigma is None:
-        return weights
-    if weights is not None:
-        raise ValueError(
-            "`sigma` sets the weights to 1/sigma², so `weights` would be ignored. Give only one."
-        )
-    sigma = as_floats(sigma, "sigma")
-    require(~(sigma <= 0), sigma, "sigma", "An s.d. must be above 0. Use NaN to leave a row out.")
-    xp = namespace(sigma)
-    sigma = read_rows(sigma if sigma.ndim else xp.full(len(x), sigma), "sigma", len(x))
-    return xp.sign(sigma) / sigma**2  # under jit, a bad sigma becomes a bad weight
 
 
 def read_length(errors: AR1) -> Any:

@@ -1,0 +1,179 @@
+"""Columns, frames and dates as plain arrays, and their labels."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsmooth.inputs.arrays import as_floats, namespace
+from jaxsmooth.inputs.dates import find_times, is_pandas, to_days
+from jaxsmooth.inputs.labels import UNLABELLED, Labels, Variable
+
+
+def read_labelled(
+    x: Any, y: Any, smoother: Any, exact: bool = True, **others: Any
+) -> tuple[Labels, Any, Any, tuple]:
+    """The labels, and x, y and the other columns with frames as batches and dates as days."""
+    if all(map(_is_plain, (x, y, *others.values()))):
+        return UNLABELLED, x, y, tuple(others.values())
+    require_aligned(x=x, y=y, **others)
+    x, variables = _read_columns(x, "x", getattr(smoother, "x_ndim", 1) == 2, exact)
+    names = [name_of(column) for column in _columns(y) or [y]]
+    for argument, values in others.items():
+        own = [name_of(column) for column in _columns(values)]
+        if min(len(own), len(names)) > 1 and own != names:
+            raise ValueError(
+                f"`{argument}` has the columns {own}, but `y` has {names}. Give them the same ones, in order."
+            )
+    if len(names) > 1 and np.shape(x)[:1] != (len(y),):
+        raise ValueError(
+            f"The frame `y` has {len(y)} rows, but `x` has shape {np.shape(x)}. Give a row for each x."
+        )
+    labels = Labels(
+        x=variables if any(variable != Variable() for variable in variables) else (),
+        y=tuple(name or "y" for name in names) if any(names) else (),
+    )
+    return labels, x, _as_curves(y, "y"), tuple(_as_curves(others[name], name) for name in others)
+
+
+def _is_plain(values: Any) -> bool:
+    """Whether there is nothing to read, which spares a small fit the time of looking."""
+    return values is None or (isinstance(values, np.ndarray | jax.Array) and values.dtype.kind == "f")
+
+
+def require_aligned(**arguments: Any) -> None:
+    """Raise unless all the pandas arguments have one index."""
+    indexes = [
+        (name, part.index)
+        for name, values in arguments.items()
+        for part in (values if isinstance(values, list | tuple) and _has_index(*values[:1]) else [values])
+        if _has_index(part)
+    ]
+    for name, index in indexes[1:]:
+        first_name, first = indexes[0]
+        if index.equals(first):
+            continue
+        pairs = enumerate(zip(first, index, strict=False))
+        detail = next(
+            (f"row {i} is {a!r} in one and {b!r} in the other" for i, (a, b) in pairs if str(a) != str(b)),
+            f"they have {len(first)} rows of {first.dtype} and {len(index)} of {index.dtype}",
+        )
+        raise ValueError(
+            f"The indexes of `{first_name}` and `{name}` disagree: {detail}. Take both from one frame, "
+            "match them with .align(), or pass .to_numpy() to pair them by position."
+        )
+
+
+def has_times(values: Any) -> bool:
+    """Whether a frame or a NumPy array of dates or durations holds any."""
+    if columns := _columns(values):
+        return any(find_times(column, "x") is not None for column in columns)
+    return isinstance(values, np.ndarray) and values.dtype.kind in "mM"
+
+
+def _has_index(values: Any = None) -> bool:
+    return is_pandas(values, "Series", "DataFrame")
+
+
+def _columns(values: Any) -> list:
+    """The columns of a pandas or Polars frame, and none of anything else."""
+    if type(values).__name__ == "LazyFrame":
+        raise TypeError("A LazyFrame holds no values yet. Call .collect() on it first.")
+    if is_pandas(values, "DataFrame"):
+        return [column for _, column in values.items()]
+    return values.get_columns() if hasattr(values, "get_columns") else []
+
+
+def name_of(column: Any) -> str | None:
+    name = None if isinstance(column, np.ndarray | jax.Array) else getattr(column, "name", None)
+    return None if name is None else str(name) or None
+
+
+def _as_curves(values: Any, name: str) -> Any:
+    """A frame with a row for each of its columns."""
+    rows = [as_floats(column, f"{name}[{name_of(column)!r}]") for column in _columns(values)]
+    return values if not rows else rows[0] if len(rows) == 1 else np.stack(rows)
+
+
+def _read_columns(values: Any, name: str, matrix: bool, exact: bool) -> tuple[Any, tuple[Variable, ...]]:
+    """Numbers, and a variable for each column. If `exact`, rounding must be slight beside their range."""
+    if columns := _columns(values):
+        return _read_frame(columns, name, matrix, exact)
+    if matrix and (mixed := _mixed_matrix(values)) is not None:
+        return _read_frame([mixed[..., j] for j in range(mixed.shape[-1])], name, matrix, exact)
+    array, variable = _read_column(values, name, exact)
+    return array, (variable,) * (array.shape[-1] if matrix and array.ndim else 1)
+
+
+def _read_frame(columns: list, name: str, matrix: bool, exact: bool) -> tuple[Any, tuple[Variable, ...]]:
+    keys = [repr(name_of(column)) if name_of(column) else f":, {j}" for j, column in enumerate(columns)]
+    found = [_read_column(column, f"{name}[{key}]", exact) for column, key in zip(columns, keys, strict=True)]
+    arrays, variables = zip(*found, strict=True)
+    return np.stack(arrays, axis=-1) if matrix or len(arrays) > 1 else arrays[0], variables
+
+
+def _mixed_matrix(values: Any) -> np.ndarray | None:
+    """Rows of objects, whose columns may be of different kinds."""
+    if isinstance(values, list | tuple):
+        leaves = jax.tree.leaves(values[0] if values and isinstance(values[0], list | tuple) else values)
+        plain = all(isinstance(leaf, int | float | np.ndarray | jax.Array) for leaf in leaves)
+        return None if plain else np.array(values, dtype=object)
+    return values if isinstance(values, np.ndarray) and values.dtype == object and values.ndim else None
+
+
+def _read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
+    if (times := find_times(values, name)) is not None:
+        days, lost = to_days(times)
+        if exact:
+            _require_slight(days, lost, name)
+        return days, Variable(name_of(values), times.kind, times.zone)
+    array = as_floats(values, name)
+    if exact and isinstance(array, np.ndarray) and np.max(np.abs(array.flat[:1]), initial=0) > 2**53:
+        whole = np.asarray(values)
+        if whole.dtype.kind in "iu":
+            low = whole % 4096
+            _require_slight(array, low - (array - (whole - low)), name)
+    return array, Variable(name_of(values))
+
+
+def _require_slight(values: np.ndarray, lost: np.ndarray, name: str) -> None:
+    known = ~np.isnan(values)
+    if not np.any(lost[known]):
+        return
+    extent = np.ptp((values[known] - values[known][0]) + lost[known])
+    if np.max(np.abs(lost[known])) > 1e-6 * extent > 0:
+        raise ValueError(
+            f"`{name}` spans so little that float64 would round it by over a millionth of its range. "
+            f"Subtract its first value: {name} - {name}.min()."
+        )
+
+
+def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -> Any:
+    """New points as numbers. A frame's columns are matched by name, and their kinds must be the fit's."""
+    if _is_plain(values) and not labels.x:
+        return values
+    wanted, columns = [variable.name for variable in labels.x], _columns(values)
+    if matrix and is_pandas(values, "Series") and any(wanted) and set(wanted) <= set(map(str, values.index)):
+        return read_new_x(values.to_frame().T, labels, matrix, name)[0]  # one row of a frame
+    one_variable = len(wanted) > 1 and wanted[0] and len(set(wanted)) == 1
+    if matrix and one_variable and not columns and np.ndim(values) < 2:
+        # Every term, such as a trend and a season, is of one variable, and these are its values.
+        column = read_new_x(values, labels.of_columns(0), False, name)
+        return namespace(column).stack([column] * len(wanted), axis=-1)
+    held = [name_of(column) for column in columns]
+    if columns and any(wanted) and held != wanted and (matrix or len(held) > 1):
+        if missing := [column for column in wanted if column not in held]:
+            raise ValueError(f"`{name}` has no column {missing[0]!r}. Give it those of the fit: {wanted}.")
+        array, variables = _read_frame(
+            [columns[held.index(column)] for column in wanted], name, matrix, False
+        )
+    elif not matrix and len(columns) > 1:
+        raise ValueError(f"`{name}` has the columns {held}, but the fit has one variable. Pick its column.")
+    else:
+        array, variables = _read_columns(values, name, matrix, exact=False)
+    for j, variable in enumerate(variables):
+        kind = labels.variable(j).kind
+        if variable.kind != kind and not (isinstance(array, np.ndarray) and np.isnan(array).all()):
+            where = f" in column {j}" * matrix
+            raise TypeError(f"`{name}` holds {variable.kind}{where}, but x held {kind}. Give {kind}.")
+    return array

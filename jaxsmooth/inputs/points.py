@@ -1,0 +1,58 @@
+"""New points, at which to read a fit."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsmooth.checks import require, require_count
+from jaxsmooth.inputs.arrays import as_floats, namespace, stays_on_device
+from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
+from jaxsmooth.seam import Smoother
+
+
+def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int, ...]]:
+    """Points to predict at, as finite and padded rows, with the shape that they came in."""
+    x = as_floats(values, "x_new")
+    if x.ndim < smoother.x_ndim - 1:
+        raise ValueError("`x_new` is a single number. Give a row of the matrix for each point.")
+    if smoother.x_ndim == 2:
+        smoother.check_columns(x.shape[-1])
+    require(~namespace(x).isinf(x), x, "x_new", "Give finite points, or NaN to get NaN.")
+    shape = x.shape[: x.ndim - smoother.x_ndim + 1]
+    x = x.reshape(-1, *x.shape[len(shape) :])
+    x, known = known_rows(namespace(x), x)
+    if stays_on_device(x):
+        return x, Layout(size=len(x), known=known), shape
+    layout = Layout(size=len(x), known=None if known.all() else known)
+    return padded_copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
+
+
+def check_deriv(deriv: Any, smoother: Smoother) -> None:
+    partial = isinstance(smoother.max_deriv, tuple) and deriv != 0
+    if partial and not (isinstance(deriv, tuple) and np.shape(deriv) == np.shape(smoother.max_deriv)):
+        raise ValueError(f"`deriv` is {deriv}. Give a surface a tuple, with an order for each variable.")
+    for order in deriv if partial else [deriv]:
+        require_count(order, "deriv", 0)
+    if np.any(np.greater(deriv, smoother.max_deriv)):
+        raise ValueError(
+            f"`deriv` is {deriv}, but this {type(smoother).__name__} has derivatives up to order "
+            f"{smoother.max_deriv}. Lower `deriv`, or use a smoother of higher degree."
+        )
+
+
+def read_new_weights(weights: Any, sigma: Any, known_scale: bool, shape: tuple[int, ...], size: int) -> Any:
+    """The weights of new observations at points of this shape, laid out as `read_points` lays those out."""
+    name, given, other = ("sigma", sigma, weights) if known_scale else ("weights", weights, sigma)
+    if other is not None:
+        raise ValueError(f"This fit takes only `{name}` for new observations. The other would be ignored.")
+    if known_scale and sigma is None:
+        raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
+    array = as_floats(1.0 if given is None else given, name)
+    require((array > 0) & (array < np.inf), array, name, "It must be finite and above 0.")
+    if array.shape not in ((), shape):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}. Give one number, or one for each point: {shape}."
+        )
+    xp = namespace(array)
+    array = xp.broadcast_to(xp.where(array > 0, array, np.nan), shape).ravel()
+    return xp.pad(array**-2 if known_scale else array, (0, size - len(array)), constant_values=1)

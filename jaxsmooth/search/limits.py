@@ -1,0 +1,86 @@
+"""The range that a search covers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth.seam import Problem
+from jaxsmooth.seam.problem import DF_MARGIN
+from jaxsmooth.search.base import Path, ties_for_best
+
+
+def most_df(problem: Problem) -> Array:
+    """A search stops at df = 0.9 × the distinct rows: one repeated row sends GCV to 0 at interpolation."""
+    return 0.9 * problem.distinct_rows
+
+
+def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path:
+    """scan(df, whether that is the end of the range), to a larger df while the best lies at the rough end."""
+    end = jnp.minimum(most_df(problem), problem.df_limits()[1])
+    if problem.scan_plan.first_df == math.inf:
+        return scan(end, jnp.array(True))
+
+    def widen(state: tuple) -> tuple:
+        df = state[1]
+        is_last = ~(1.5 * df < end)
+        path = scan(jnp.where(is_last, end, df), is_last)
+        best = jnp.argmax(ties_for_best(path.scores))
+        return ~is_last & (best >= len(path.scores) - 2), 8 * df, path
+
+    blank = Path(jnp.zeros(problem.scan_plan.size), jnp.zeros(problem.scan_plan.size))
+    return jax.lax.while_loop(
+        lambda state: state[0], widen, (jnp.array(True), float(problem.scan_plan.first_df), blank)
+    )[2]
+
+
+def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]:
+    """The log values, rough then smooth, between which to search. Unless `needed`, the first is a guess."""
+    rough, smooth = problem.log_span()
+    if problem.value_shape:  # with several values, that limit is no box: see `too_rough`
+        return rough, smooth
+    least, most = problem.df_limits()
+    target = most_df(problem)
+    inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
+    # A step is dear on large data, where the exact place of this end hardly matters.
+    tolerance = jnp.minimum(1e-11 * target**2, 1e-1)
+    found = solve_df(problem, problem.rough_df, target, (rough, smooth), inside & needed, tolerance)
+    return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
+
+
+def too_rough(problem: Problem, value: Array) -> Array:
+    """Whether several values together pass the df at which `log_range` stops a single one."""
+    if not problem.value_shape:
+        return jnp.array(False)
+    most = jnp.maximum(most_df(problem), problem.df_limits()[0] + len(value) * DF_MARGIN)
+    return problem.totals(value).df > most
+
+
+def solve_df(
+    problem: Problem, df: Callable[[Array], Array], target: Array, ends: tuple, needed: Array, tolerance: Any
+) -> Array:
+    """The log value with this df. Its logit is nearly linear, so a secant needs few steps."""
+    (least, most), (rough, smooth) = problem.df_limits(), ends
+
+    def logit(df: Array) -> Array:
+        return jnp.log(jnp.maximum(df - least, 0) / jnp.maximum(most - df, 0))
+
+    def step(state: tuple) -> tuple:
+        _, count, t, last_t, last_miss, rough, smooth = state
+        miss = logit(df(jnp.exp(t))) - logit(target)
+        rough, smooth = jnp.where(miss > 0, t, rough), jnp.where(miss > 0, smooth, t)
+        slope = jnp.where(count == 0, 0.7 * jnp.sign(rough - smooth), (miss - last_miss) / (t - last_t))
+        secant = t - miss / slope
+        trusted = ((secant - rough) * (secant - smooth) <= 0) & ((count < 12) | (count % 2 == 0))
+        # The secant's next error is about the product of its last two.
+        done = (trusted & (jnp.abs(miss * last_miss) < tolerance)) | ~(jnp.abs(rough - smooth) > 1e-11)
+        following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
+        return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
+
+    start = jnp.clip(problem.log_guess(target), jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
+    state = (needed, 0, start, start, jnp.ones_like(start), rough, smooth)
+    return jax.lax.while_loop(lambda state: state[0], step, state)[2]

@@ -1,0 +1,20 @@
+"""How a fit's value was found."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """It holds names and no function, so that a fit can be pickled whatever its criterion."""
+
+    criterion: str | None = None  # the name of the one that chose the value, if any did
+    key: str | None = None  # its entry in `CRITERIA`, unless it was the user's own function
+    descent: bool = False
+    by_df: bool = False
+    shared: bool = False
+
+    def __str__(self) -> str:
+        chosen = f"chosen by {'descent on ' * self.descent}{self.criterion}"
+        return (
+            chosen if self.criterion else "set by df" if self.by_df else "given"
+        ) + ", shared" * self.shared
