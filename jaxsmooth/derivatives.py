@@ -28,11 +28,29 @@ def _borrow(definition: Callable[..., Any], value: Any, args: tuple) -> Any:
     return value
 
 
-@_borrow.defjvp
+@partial(_borrow.defjvp, symbolic_zeros=True)
 def _borrow_jvp(definition: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple:
     value, args = primals
-    defined, tangent = jax.jvp(definition, args, tangents[1])
+    defined, tangent = jvp_of_moving(definition, args, tangents[1])
     return jax.tree.map(lambda v, d: v + (d - jax.lax.stop_gradient(d)), value, defined), tangent
+
+
+def jvp_of_moving(function: Callable[..., T], primals: tuple, tangents: tuple) -> tuple[T, T]:
+    """`jax.jvp` in only the leaves whose tangent is not a `SymbolicZero`.
+
+    XLA keeps products with arrays of zeros, so a gradient in y would pay for those in x and the weights.
+    """
+    leaves, structure = jax.tree.flatten(primals)
+    moving = _moving(tangents)
+
+    def of_moved(moved: dict[int, Array]) -> T:
+        return function(*jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moved, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def _moving(tangents: Any) -> dict[int, Array]:
+    return {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
 
 
 def with_fast_value(
@@ -54,18 +72,9 @@ def with_fast_value(
 
     @partial(call.defjvp, symbolic_zeros=True)
     def call_jvp(primals: tuple, tangents: tuple) -> tuple:
-        leaves, structure = jax.tree.flatten(primals)
-        changes = jax.tree.leaves(tangents)
-        moving = {i: change for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)}
-        if list(moving) == [0]:
-            value, slope = with_fast_value(with_slope(fast), with_slope(definition))(*primals)
-            return value, jax.tree.map(lambda leaf: leaf * moving[0], slope)
-
-        def defined(moved: dict[int, Array]) -> T:
-            return definition(
-                *jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-            )
-
-        return jax.jvp(defined, ({i: leaves[i] for i in moving},), (moving,))
+        if list(_moving(tangents)) != [0]:
+            return jvp_of_moving(definition, primals, tangents)
+        value, slope = with_fast_value(with_slope(fast), with_slope(definition))(*primals)
+        return value, jax.tree.map(lambda leaf: leaf * tangents[0], slope)
 
     return call

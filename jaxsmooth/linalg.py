@@ -49,10 +49,12 @@ def _solve_by(
     )
 
 
+@jax.jit
 def solve(matrix: Array, right: Array) -> Array:
     return _solve_by(jnp.linalg.solve, lambda a, b: jnp.linalg.solve(a.T, b), matrix, right)
 
 
+@jax.jit
 def solve_triangular(matrix: Array, right: Array) -> Array:
     """The solution for a matrix that is 0 below its diagonal."""
     routine = partial(jax.scipy.linalg.solve_triangular, lower=False)

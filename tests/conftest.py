@@ -1,5 +1,7 @@
+import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 # Compilation is most of the suite's time. These flags change the machine code, not the algorithms.
 FLAGS = [
@@ -17,12 +19,11 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks are slow to lower
+gc.set_threshold(200_000)  # tracing makes millions of objects that stay alive
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
-
-
-def pytest_configure(config):
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -65,16 +65,15 @@ def test_at_a_given_lam_the_curves_have_the_bayesian_mean_and_sd():
     posterior, points = js.sample(KEY, X, Y, js.SmoothingSpline(lam=1e-4)), np.array([-0.1, 0.33, 0.5, 1.2])
     fit = posterior.fit
     scale = np.sqrt(np.mean(posterior.sigma**2) / fit.sigma2)
-    for deriv in (0, 1):
-        curves, sd = posterior.predict(points, deriv), scale * fit.se(points, deriv)
+    heights, ahead, behind = np.moveaxis(posterior.predict(points + np.array([[0], [1e-6], [-1e-6]])), 2, 0)
+    slopes = np.asarray(posterior.predict(points, deriv=1))
+    for deriv, curves in enumerate([heights, slopes]):
+        sd = scale * fit.se(points, deriv)
         assert np.all(np.abs(curves.mean(axis=(0, 1)) - fit.predict(points, deriv)) < 0.06 * sd)
         assert_allclose(curves.std(axis=(0, 1)), sd, rtol=0.05)
-    slopes = (posterior.predict(points + 1e-6) - posterior.predict(points - 1e-6)) / 2e-6
-    assert_allclose(slopes, curves, atol=1e-4)
-    lower, upper = posterior.band(points, kind="simultaneous")
-    inside = (lower[None, None] <= posterior.predict(points)) & (
-        posterior.predict(points) <= upper[None, None]
-    )
+    assert_allclose((ahead - behind) / 2e-6, slopes, atol=1e-4)
+    lower, upper = np.array(posterior.band(points, kind="simultaneous"))
+    inside = (lower <= heights) & (heights <= upper)
     assert_allclose(inside.all(axis=-1).mean(), 0.95, atol=0.002)
 
 

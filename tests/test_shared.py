@@ -20,6 +20,11 @@ def case(request):
     return CASES[request.param]
 
 
+@pytest.fixture(scope="module")
+def tuned(case):
+    return js.fit(case.inputs(X), Y, case.smoother, weights=W)
+
+
 def fixed(case):
     return case.smoother.with_value(case.value)
 
@@ -72,12 +77,11 @@ def test_the_filled_in_smoother_gives_the_same_curve(case):
     y_shift=st.sampled_from([0, 1e7]),
     w_scale=st.sampled_from([1e-8, 1, 1e8]),
 )
-def test_order_and_units_do_not_matter(case, seed, x_scale, x_shift, y_scale, y_shift, w_scale):
+def test_order_and_units_do_not_matter(case, tuned, seed, x_scale, x_shift, y_scale, y_shift, w_scale):
     x, order = np.asarray(case.inputs(X)), np.random.default_rng(seed).permutation(len(X))
     moved = x_scale * (x if isinstance(case.smoother, js.Penalized) else x + x_shift)
     fit = js.fit(moved[order], y_scale * (Y + y_shift)[order], case.smoother, weights=w_scale * W[order])
-    expected = js.fit(x, Y, case.smoother, weights=W).fitted
-    assert_allclose(np.asarray(fit.fitted) / y_scale - y_shift, np.asarray(expected)[order], atol=2e-6)
+    assert_allclose(np.asarray(fit.fitted) / y_scale - y_shift, np.asarray(tuned.fitted)[order], atol=2e-6)
 
 
 def test_missing_rows_are_as_if_deleted(case):

@@ -45,14 +45,26 @@ def awkward_x(kind, n=24):
 
 @pytest.mark.parametrize("kind", ["near ties", "skewed", "far point", "timestamps"])
 @pytest.mark.parametrize("df", [2.5, 7])
-def test_awkward_spacing_matches_high_precision(kind, df):
+@pytest.mark.parametrize("copies", [1, 12], ids=["one chunk", "many chunks"])
+def test_awkward_spacing_matches_high_precision(kind, df, copies):
     x, y, weights = awkward_x(kind), Y[:24], W[:24]
-    fit = js.fit(x, y, weights=weights, df=df)
+    live = np.arange(24 * copies) % copies == 0  # the copies have weight 0, and spread the rows over chunks
+    fit = js.fit(x.repeat(copies), y.repeat(copies), weights=weights.repeat(copies) * live, df=df)
     matrix = reinsch(x, y, weights, float(fit.smoother.lam))
     assert_allclose(np.trace(matrix), df, rtol=1e-8)
-    assert_allclose(fit.fitted, matrix @ y, atol=1e-9)
-    assert_allclose(fit.leverage, np.diag(matrix), atol=1e-9)
+    assert_allclose(np.asarray(fit.fitted)[live], matrix @ y, atol=1e-9)
+    assert_allclose(np.asarray(fit.leverage)[live], np.diag(matrix), atol=1e-9)
     assert_allclose(fit.rss, weights @ (y - matrix @ y) ** 2, rtol=1e-9)
+
+
+def test_gradients_pass_between_chunks():
+    def reml(x, y, weights):
+        return js.fit(x, y, js.SmoothingSpline(lam=1e-3), weights=weights).reml
+
+    point = np.array(sample(300))
+    gradient, direction = jax.jit(jax.grad(lambda point: reml(*point)))(point), np.sin(1e3 * point)
+    ahead, behind = (reml(*(point + step * direction)) for step in (1e-6, -1e-6))
+    assert_allclose(np.sum(gradient * direction), (ahead - behind) / 2e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("lam", [1e-6, 1e-3, 1.0])

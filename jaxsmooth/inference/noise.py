@@ -67,6 +67,7 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> Noise:
     return jax.lax.scan(one_variable, squares, variables)[1]
 
 
+@jax.jit  # its shapes are fixed, so every band shares one trace
 def _smooth_log_variance(squares: Array, freedom: Array) -> tuple[Array, Array]:
     """The posterior mean of each bin's log variance, and its variance beyond that of their level."""
     squares, freedom = squares + 1e-9, freedom + 1e-9  # with no data at all, the factor is 1

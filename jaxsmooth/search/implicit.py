@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxsmooth import linalg
 from jaxsmooth.criteria import Criterion
+from jaxsmooth.derivatives import jvp_of_moving
 from jaxsmooth.seam import Problem
 
 
@@ -38,11 +39,11 @@ def follow_root(condition: Callable[..., Array], t: Array, args: tuple) -> Array
     return t
 
 
-@follow_root.defjvp
+@partial(follow_root.defjvp, symbolic_zeros=True)
 def _follow_root_jvp(condition: Callable[..., Array], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     t, args = follow_root(condition, *primals), primals[1]
     slope = jax.jacfwd(condition)(t, *args)
-    _, change = jax.jvp(partial(condition, t), args, tangents[1])
+    _, change = jvp_of_moving(partial(condition, t), args, tangents[1])
     if t.ndim:
         idle = jnp.diag(slope) == 0
         inverse = linalg.solve(jnp.where(idle[:, None] | idle[None], jnp.eye(len(t)), slope), jnp.eye(len(t)))

@@ -11,6 +11,7 @@ straight line beyond each bound.
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -113,6 +114,7 @@ class Pieces(Basis):
             shares[:, :, 0] * binomials[None, :, None], (len(first), degree + 1, degree + 1)
         )
 
+    @partial(jax.jit, static_argnames="deriv")  # traced once, for the many programs that use it
     def _tabulate(self, deriv: int, thetas: Array | None = None) -> Array:
         breaks = self.breaks
         inner = self._inner(self.to_bspline(deriv, thetas), deriv)
@@ -160,6 +162,7 @@ class Pieces(Basis):
 
         return fold_chunks(add, jnp.zeros((len(self.values), width)), x, weights, ROW_WIDTH)[:, : degree + 1]
 
+    @jax.jit
     def _polynomial(self, x: Array, table: Array) -> Array:
         piece, s, t = self.locate(x)
         degree, shape = table.shape[1] - 1, (-1,) + (1,) * (table.ndim - 2)

@@ -198,6 +198,7 @@ def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Arra
     return jax.lax.scan(step, (entering, *filled((0.0, Product()), entering.a)), rows, reverse=True)
 
 
+@jax.jit  # a search or a band then traces it once
 def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     """The penalised RSS, and log|I + WK| + log|Xᵀ(W⁻¹ + K)⁻¹X| for the process's covariance K."""
     if rows.y.shape[1] > 1:
@@ -212,6 +213,7 @@ def from_the_right(rows: Rows, q: Array) -> Message:
     return _sweep(rows, q, _link(rows, q)[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0]))[1]
 
 
+@jax.jit
 def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
     """At each row, the message of the rows before it, as seen in a mirror, and of the rows after it."""
     gaps = rows.gaps

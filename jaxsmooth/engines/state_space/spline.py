@@ -58,8 +58,8 @@ def _chunk_count(rows: int, curves: int = 1) -> int:
     power = round(math.log2(rows) / 2)
     if not _on_cpu():
         return 2**power
-    # Many curves fill the lanes by themselves, and one chunk needs half the arithmetic.
-    return 1 if curves >= 64 else 2 ** min(max(power - 1, 0), 9)
+    # One chunk takes half the arithmetic and half the compiling. Many curves fill the lanes by themselves.
+    return 1 if curves >= 64 or rows <= 256 else 2 ** min(max(power - 1, 0), 9)
 
 
 def _fold(values: Array, chunks: int) -> Array:
