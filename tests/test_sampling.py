@@ -65,7 +65,8 @@ def test_at_a_given_lam_the_curves_have_the_bayesian_mean_and_sd():
     posterior, points = js.sample(KEY, X, Y, js.SmoothingSpline(lam=1e-4)), np.array([-0.1, 0.33, 0.5, 1.2])
     fit = posterior.fit
     scale = np.sqrt(np.mean(posterior.sigma**2) / fit.sigma2)
-    heights, ahead, behind = np.moveaxis(posterior.predict(points + np.array([[0], [1e-6], [-1e-6]])), 2, 0)
+    nearby = points + np.array([[0], [1e-6], [-1e-6]])
+    heights, ahead, behind = np.moveaxis(np.asarray(posterior.predict(nearby)), 2, 0)
     slopes = np.asarray(posterior.predict(points, deriv=1))
     for deriv, curves in enumerate([heights, slopes]):
         sd = scale * fit.se(points, deriv)

@@ -37,7 +37,7 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
 
     ax = one_axes(ax)
     values, scores = map(np.asarray, fit.path)
-    if own and not descended and not smoother.value_shape:
+    if own and not descended and not problem.value_shape:
         curves = [(values, scores)]
     elif found:
         lines = np.asarray(_lines(problem, chosen))
@@ -47,7 +47,7 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     for j, (line, heights) in enumerate(curves):
         x = place(line, j)
         order = np.argsort(x)
-        label = f"λ[{j}]" if smoother.value_shape else ""
+        label = f"λ[{j}]" if problem.value_shape else ""
         ax.plot(x[order], heights[order], marker="." * smoother.stepwise, color=f"C{j}", label=label)
     count = 1 if against == "df" else chosen.size
     for j in range(count):

@@ -158,7 +158,7 @@ class Problem(ABC):
         return self.totals(value).df
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
-        """A random function with that variance. The same key gives the same function at any points."""
+        """A random function with the `variance`. The same key gives the same function at any points."""
         return self.with_y(self.design.draw_noise(key)).curve(value)(x, deriv)
 
     def debiased(self, value: Array, deriv: int) -> tuple["Problem", Array, Array]:
