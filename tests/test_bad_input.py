@@ -66,6 +66,11 @@ def test_a_bad_lam_under_jit_gives_nan():
     assert np.isnan(fit.fitted).all()
 
 
+def test_no_points_give_no_predictions_under_jit_too():
+    fit = js.fit(X, Y)
+    assert fit.predict([]).shape == jax.eval_shape(fit.predict, np.zeros(0)).shape == (0,)
+
+
 def test_a_hopeless_curve_spoils_only_itself():
     with pytest.warns(UserWarning, match=r"1 of 3 curves gave NaN, first \[1\]"):
         fit = js.fit(X, [Y, np.nan * Y, Y])

@@ -69,7 +69,7 @@ def padded_copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any 
 def known_rows(xp: ModuleType, x: Any) -> tuple[Any, Any]:
     """x with a known row in place of each unknown one, and which were known."""
     known = xp.isfinite(x)
-    if xp is np and known.all():
+    if not len(x) or (xp is np and known.all()):
         return x, np.ones(len(x), bool)
     known = known if x.ndim == 1 else known.all(axis=1)
     stand_in = xp.nan_to_num(x[xp.argmax(known)], posinf=0, neginf=0)
