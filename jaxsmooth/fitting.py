@@ -1,6 +1,7 @@
 """The two verbs: `fit` and `prepare`."""
 
 import dataclasses
+from functools import partial
 
 import jax
 from jax.typing import ArrayLike
@@ -21,6 +22,7 @@ from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Grid, Scan, Search
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
+from jaxsmooth.summary import advise
 
 DEFAULT = SmoothingSpline()
 
@@ -75,10 +77,11 @@ def fit(
     else:
         choice = core.choose(problem, _placed(each_search, problem), tuning.criterion)
     require_a_fit(choice.status, problem)
-    warn(choice.status)
-    return Fit(
+    result = Fit(
         problem=problem, choice=choice, layout=layout, method=tuning.method, notes=notes, labels=labels
     )
+    warn(result.status, message=partial(advise, result))
+    return result
 
 
 def prepare(

@@ -1,7 +1,7 @@
 """From a status to errors and warnings. Under a transformation, the status alone tells."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -24,7 +24,11 @@ def require_a_fit(status: Array, problem: Problem) -> None:
     raise ValueError(cause.message + first.explain(cause))
 
 
-def warn(status: Array, labels: Sequence | None = None) -> None:
+def warn(
+    status: Array,
+    labels: Sequence | None = None,
+    message: Callable[[Status], str] = lambda status: status.message,
+) -> None:
     """Warn the caller's caller once for each code. Groups have `labels`, and curves their places."""
     codes = _codes(status)
     for code in sorted(set(codes[codes > 0])):
@@ -32,7 +36,7 @@ def warn(status: Array, labels: Sequence | None = None) -> None:
         noun, first = ("curves", places[0]) if labels is None else ("groups", labels[places[0][0]])
         outcome = "gave NaN" if code >= FIRST_FAILURE else "need a look"
         where = f"{len(places)} of {codes.size} {noun} {outcome}, first {first!r}. " if codes.ndim else ""
-        warnings.warn(where + Status(code).message, stacklevel=3)
+        warnings.warn(where + message(Status(code)), stacklevel=3)
 
 
 def _codes(status: Array) -> np.ndarray:

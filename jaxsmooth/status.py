@@ -45,7 +45,7 @@ _MESSAGES = {
     Status.OK: "The fit succeeded.",
     Status.BASIS_TOO_SMALL: (
         "The fit uses over 80% of its basis, and the data could support more. "
-        "Raise `knots` (or add basis columns), or use SmoothingSpline()."
+        "Raise `knots` (or add basis columns), or for one variable use SmoothingSpline()."
     ),
     Status.NOT_CONVERGED: (
         "The search stopped short of a minimum. Give Descent more `steps` or another `optimizer`, "

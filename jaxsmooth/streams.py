@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from jaxsmooth.reporting import require_a_fit, warn
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Smoother
 from jaxsmooth.search import Descent, Grid, Scan
+from jaxsmooth.summary import advise
 from jaxsmooth.trees import pytree, static
 
 
@@ -165,7 +167,8 @@ def fit_stream(
     problem = summed.problem_of(sums.blank, sums.moments)
     choice = core.choose(problem, tuning.search, tuning.criterion)
     require_a_fit(choice.status, problem)
-    warn(choice.status)
-    return Fit(
+    result = Fit(
         problem=problem, choice=choice, layout=NoRows(size=2), method=tuning.method, labels=sums.labels
     )
+    warn(result.status, message=partial(advise, result))
+    return result

@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.seam import Problem
 from jaxsmooth.status import Status
 
 if TYPE_CHECKING:
@@ -42,7 +43,18 @@ def summary(fit: "Fit") -> str:
     if fit.notes.kept is not None:
         lines.append(f"  set aside {_span(np.sum(fit.set_aside, axis=-1), ',')} rows")
     codes = [Status(code) for code in np.unique(fit.status) if code]
-    return "\n".join(lines + [f"  {code.name}: {code.message}" for code in codes])
+    return "\n".join(lines + [f"  {code.name}: {advise(fit, code)}" for code in codes])
+
+
+def advise(fit: "Fit", status: Status) -> str:
+    """The message of a status, with any terms that it is about."""
+    terms = fit.terms if status == Status.BASIS_TOO_SMALL and fit.problem.smoother.term_columns else ()
+    found = [j for j, term in enumerate(terms) if np.any(term._read(_advice) == status)]
+    return status.message + f" This concerns `terms` {found}." * bool(found)
+
+
+def _advice(problem: Problem, value: Array) -> Array:
+    return problem.frozen().advice(value)
 
 
 def _span(values: ArrayLike, style: str = ".4g") -> str:

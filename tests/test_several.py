@@ -247,6 +247,12 @@ def test_the_search_finds_the_best_of_a_fine_grid(seed):
     assert_allclose(grid.reml, grid.path.scores.min())
 
 
+def test_the_term_that_needs_more_knots_is_named():
+    with pytest.warns(UserWarning, match=r"`terms` \[1\]"):
+        fit = js.fit(X[:, :2], X[:, 0] + np.sin(20 * X[:, 1]) + 0.1 * W, PAIR)
+    assert fit.terms[0].df < 0.8 * 12 - 1 < fit.terms[1].df
+
+
 def curve_and_line():
     x, noise = X[:, :2], np.random.default_rng(3).normal(size=len(X))
     basis = np.hstack([js.basis.bspline(column, 30, (0, 1)) for column in x.T])

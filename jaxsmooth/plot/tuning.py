@@ -16,6 +16,7 @@ from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import score_all
 from jaxsmooth.search.limits import log_range, most_df
+from jaxsmooth.terms import Term
 
 _POINTS = 64
 
@@ -23,6 +24,7 @@ _POINTS = 64
 def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     require_single(fit, "plot_criterion")
     require_name(against, "against", ("value", "df"))
+    fit = fit.whole if isinstance(fit, Term) else fit  # the criterion is the whole model's
     problem, smoother, chosen = fit.problem, fit.problem.smoother, np.asarray(fit.choice.value)
     # The path holds the scores of the criterion that chose the fit, even one that the fit does not keep.
     method = fit.method
@@ -61,7 +63,8 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     if not smoother.whole:
         ax.set_xscale("log")
         if against == "df":
-            ax.xaxis.set(major_locator=plt.LogLocator(subs=(1, 2, 5)), minor_formatter=plt.NullFormatter())
+            subs = (1, 2, 5) if ax.get_xlim()[1] < 500 else (1,)  # longer labels would collide
+            ax.xaxis.set(major_locator=plt.LogLocator(subs=subs), minor_formatter=plt.NullFormatter())
             ax.xaxis.set_major_formatter("{x:g}")
     _show_dip(ax, [heights for _, heights in curves], scores if descended else np.zeros(0))
     name_axis(ax.xaxis, "df" if against == "df" else smoother.tuned.replace("lam", "λ"))

@@ -58,13 +58,16 @@ class AdditiveProblem(JointProblem):
         return tuple(view(j, *place) for j, place in enumerate(self.places))
 
     def advice(self, value: Array) -> Array:
+        return jnp.max(jnp.concatenate(self.advice_by_stack(value)))
+
+    def advice_by_stack(self, value: Array) -> list[Array]:
         def of_stack(stack: Stack, dfs: Array, free: Array) -> Array:
             counts = count_levels(self.design.levels)[np.array(stack.columns).reshape(stack.count, -1)]
             levels = jnp.minimum(jnp.prod(counts * 1.0, axis=1), self.design.level_count)
             return too_small(stack.basis.size, 1 + dfs.sum(1), 1 + free.sum(1), levels)
 
         parts = map(self.basis.split, (self.unknown_dfs(value), self.free))
-        return jnp.max(jnp.stack(list(map(of_stack, self.basis.stacks, *parts))))
+        return list(map(of_stack, self.basis.stacks, *parts))
 
     def explain(self, status: Status) -> str:
         faulty = np.flatnonzero(np.asarray(self.causes) == status)
@@ -141,6 +144,9 @@ class TermProblem(Problem):
 
     def curve_df(self, value: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
+
+    def advice(self, value: Array) -> Array:
+        return self.whole.advice_by_stack(value)[self.stack][self.member]
 
     def twiced(self, value: Array) -> Self:
         whole = self.whole.twiced(value)

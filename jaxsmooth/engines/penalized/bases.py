@@ -140,5 +140,5 @@ def residual_sums(basis: Basis, design: Design, y: Array, pilot: Array | None) -
 
 
 def too_small(size: int, df: Array, nullity: Array, levels: Array) -> Array:
-    """The status of fits of which any uses over 80% of a penalised basis, on data that could support more."""
-    return flag(jnp.any((df > 0.8 * size) & (nullity < size) & (levels > size)), Status.BASIS_TOO_SMALL)
+    """A warning status where a fit uses over 80% of a penalised basis, on data that could support more."""
+    return flag((df > 0.8 * size) & (nullity < size) & (levels > size), Status.BASIS_TOO_SMALL)

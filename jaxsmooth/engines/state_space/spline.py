@@ -297,7 +297,8 @@ class StateSpaceProblem(Problem):
     @property
     def totals_block_size(self) -> int:
         chunks = self.gaps.shape[-1]
-        return self._side_by_side if chunks > 1 and _on_cpu() else block_length(8 * chunks)
+        # With more lanes than this, XLA shares each step between cores, which at times doubles its cost.
+        return self._side_by_side if chunks > 1 and _on_cpu() else block_length(32 * chunks)
 
 
 def prepare(smoother: Smoother, design: Design) -> StateSpaceProblem:
