@@ -48,13 +48,14 @@ def summary(fit: "Fit") -> str:
 
 def advise(fit: "Fit", status: Status) -> str:
     """The message of a status, with any terms that it is about."""
-    terms = fit.terms if status == Status.BASIS_TOO_SMALL and fit.problem.smoother.term_columns else ()
-    found = [j for j, term in enumerate(terms) if np.any(term._read(_advice) == status)]
+    if status != Status.BASIS_TOO_SMALL or not fit.problem.smoother.term_columns:
+        return status.message
+    found = [j for j, codes in enumerate(fit._read(_term_advice)) if np.any(np.equal(codes, status))]
     return status.message + f" This concerns `terms` {found}." * bool(found)
 
 
-def _advice(problem: Problem, value: Array) -> Array:
-    return problem.frozen().advice(value)
+def _term_advice(problem: Problem, value: Array) -> list[Array]:
+    return [term.advice(value) for term in problem.frozen().terms()]
 
 
 def _span(values: ArrayLike, style: str = ".4g") -> str:
