@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsmooth.inputs import sharded
 from jaxsmooth.inputs.arrays import is_traced
 from jaxsmooth.seam import Problem
 from jaxsmooth.status import Status
@@ -50,7 +51,8 @@ def advise(fit: "Fit", status: Status) -> str:
     """The message of a status, with any terms that it is about."""
     if status != Status.BASIS_TOO_SMALL or not fit.problem.smoother.term_columns:
         return status.message
-    found = [j for j, codes in enumerate(fit._read(_term_advice)) if np.any(np.equal(codes, status))]
+    advice = map(sharded.everywhere, fit._read(_term_advice))
+    found = [j for j, codes in enumerate(advice) if np.any(np.equal(codes, status))]
     return status.message + f" This concerns `terms` {found}." * bool(found)
 
 
