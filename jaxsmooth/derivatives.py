@@ -18,7 +18,8 @@ def with_derivatives(value: T, definition: Callable[..., T], *args: Any) -> T:
 
     Derivatives through `eigh` and `svd` are wrong at a repeated eigenvalue, and a `while_loop` has
     no reverse mode. This lets them supply values alone. `definition` runs only under
-    differentiation, and must take every traced array as an argument.
+    differentiation, and must take every traced array as an argument. Under `vmap`, each leaf of the
+    value must be mapped if the definition's is: a constant fails when the map is differentiated.
     """
     return _borrow(definition, jax.lax.stop_gradient(value), args)
 

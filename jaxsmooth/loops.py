@@ -24,6 +24,17 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     )[1]
 
 
+@jax.custom_batching.custom_vmap
+def in_any_curve(condition: Array) -> Array:
+    """One predicate for a whole `vmap`. On a mapped one, a `cond` in a derivative rule has no transpose."""
+    return condition
+
+
+@in_any_curve.def_vmap
+def _across_curves(size: int, mapped: list[bool], conditions: Array) -> tuple[Array, bool]:
+    return in_any_curve(jnp.any(conditions)), False
+
+
 def block_length(entries: int) -> int:
     """How many items of this size to work on at once: a cache's worth on a CPU, far more elsewhere."""
     return max(1, (2**19 if jax.default_backend() == "cpu" else 2**25) // max(entries, 1))

@@ -128,6 +128,17 @@ def test_gradients_of_a_tuned_fit_match_finite_differences(case):
         assert_allclose(gradients[index] @ direction, (moved(1e-4) - moved(-1e-4)) / 2e-4, rtol=2e-5)
 
 
+@pytest.mark.parametrize("name", ["PSpline", "NadarayaWatson"])
+def test_gradients_pass_through_a_batch_with_weights_of_its_own(name):
+    def outcome(weights):
+        return js.fit(X, Y, CASES[name].smoother, weights=weights).df
+
+    weights, direction = np.stack([W, W[::-1]]), np.sin(50 * X)
+    gradient = jax.jit(jax.grad(lambda weights: outcome(weights).sum()))(weights)
+    expected = [(outcome(w + 1e-4 * direction) - outcome(w - 1e-4 * direction)) / 2e-4 for w in weights]
+    assert_allclose(gradient @ direction, expected, rtol=2e-5)
+
+
 def test_new_data_of_a_similar_size_do_not_compile(case, caplog):
     def run(n):
         fit = js.fit(inputs[n], sample(n, seed=n)[1], case.smoother)

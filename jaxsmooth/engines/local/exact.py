@@ -14,7 +14,7 @@ from jax import Array
 from jaxsmooth import kernels
 from jaxsmooth.dense.local import local_rows
 from jaxsmooth.kernels import Kernel
-from jaxsmooth.loops import map_chunks
+from jaxsmooth.loops import in_any_curve, map_chunks
 from jaxsmooth.seam import Design
 
 TILE = 32
@@ -68,6 +68,6 @@ def at_rows(design: Design, kernel: Kernel, degree: int, bandwidth: Array, y: Ar
 
     def unless_padding(rows: Array) -> AtRows:
         blank = AtRows(*[jnp.zeros(len(rows))] * 3)
-        return jax.lax.cond(jnp.any(weights[rows] > 0), one_tile, lambda _: blank, rows)
+        return jax.lax.cond(in_any_curve(jnp.any(weights[rows] > 0)), one_tile, lambda _: blank, rows)
 
     return map_chunks(unless_padding, everyone, TILE)

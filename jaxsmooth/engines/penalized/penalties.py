@@ -91,11 +91,12 @@ class Penalties(ABC):
 
     def times(self, lam: Array, columns: Array) -> Array:
         """P(λ) @ columns."""
+
+        def defined(self: Penalties, lam: Array, columns: Array) -> Array:
+            return self._times(lam, columns) + self._change(lam) @ columns
+
         product = self._times(lam, columns)
-        if not self.changes:
-            return product
-        zero = jnp.zeros_like(product)
-        return product + with_derivatives(zero, lambda p, lam, c: p._change(lam) @ c, self, lam, columns)
+        return with_derivatives(product, defined, self, lam, columns) if self.changes else product
 
     def log_det(self, lam: Array) -> Array:
         """log|P(λ)|₊."""

@@ -267,9 +267,9 @@ def diagonalize(
     least, most, total, inverse = jnp.stack([free, strength > 0, shrunk, ratio(1.0, shrunk)]) @ jnp.ones(
         len(free)
     )
-    matrices = with_derivatives(
-        (jnp.diag(strength), jnp.diag(~free * 1.0)), _matrices, design, basis, penalty, directions
-    )
+    # Reading `strength` maps the penalty's diagonal along with the design, as `with_derivatives` needs.
+    diagonals = jnp.diag(strength), jnp.diag(1.0 * (~free & (strength >= 0)))
+    matrices = with_derivatives(diagonals, _matrices, design, basis, penalty, directions)
     return SpectralProblem(
         smoother=smoother,
         design=design,
