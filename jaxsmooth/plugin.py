@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxsmooth import core
 from jaxsmooth.fitting import prepare
 from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.frames import read_labelled
-from jaxsmooth.levels import levels_inside
+from jaxsmooth.levels import levels_inside, opens_level
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design, Problem
 from jaxsmooth.smoothers.local import LocalPolynomial
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
@@ -32,8 +32,8 @@ def plugin_bandwidth(x: ArrayLike, y: ArrayLike) -> Array:
     bandwidths, a local cubic then gives θ, and a local line σ². Like `dpill` in R's KernSmooth it leaves
     out the outer 1% of x at each end, but it does not bin.
 
-    The blocks have equal counts, so they can split a run of tied x. They do so in the order given, as
-    `dpill` does, and the order of tied rows can then move the result.
+    Where the edge of a block falls in a run of tied x, the two blocks share each of those rows, so their
+    order does not matter. `dpill` splits them in the order given.
 
     Args:
         x: Shape (n,), in any order.
@@ -43,16 +43,6 @@ def plugin_bandwidth(x: ArrayLike, y: ArrayLike) -> Array:
         ValueError: If the rule has no answer. Under `jit`, or for some curves of a batch, it is NaN.
     """
     rows_only = Regressogram()  # of the smoothers that sort, it prepares the least
-    _, x, y, _ = read_labelled(x, y, rows_only)
-    x = arrays.read_x(x, rows_only)
-    y = arrays.read_rows(y, "y", len(x))
-    xp = arrays.namespace((x, y))
-    # Sorted here, tied rows keep their order. An unknown x goes to the end as a missing y.
-    order = xp.argsort(x, stable=True)
-    x, y = xp.take(x, order), xp.take(y, order, -1)
-    unknown = xp.isnan(x)
-    x = xp.where(unknown, x[xp.maximum(xp.sum(~unknown) - 1, 0)], x)
-    y = xp.where(xp.broadcast_to(unknown, y.shape), np.nan, y)
     h = core.read(_bandwidth, prepare(x, y, rows_only), np.ones(()))
     if not arrays.is_traced(h) and np.isnan(h).all():
         raise ValueError(
@@ -89,9 +79,12 @@ def _bandwidth(problem: Problem, _: Array) -> Array:
 
 
 def _ranked(design: Design, first: Array, end: Array) -> Array:
-    """Weight 1 for the rows whose rank is in [first, end)."""
-    ranks = jnp.cumsum(design.weights)
-    return jnp.where((first < ranks) & (ranks <= end), design.weights, 0)
+    """Each row's share in the ranks from `first` to `end`. Tied rows hold their ranks in common."""
+    level = jnp.maximum(jnp.cumsum(opens_level(design.x, design.weights > 0)) - 1, 0)
+    counts = jax.ops.segment_sum(design.weights, level, len(level), indices_are_sorted=True)
+    last = jnp.cumsum(counts)
+    inside = jnp.clip(last, first, end) - jnp.clip(last - counts, first, end)
+    return design.weights * ratio(inside, counts)[level]
 
 
 def _with_weights(design: Design, weights: Array) -> Design:
