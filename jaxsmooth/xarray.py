@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,31 +69,43 @@ def _apply(
         raise ValueError(f"`dim` is {dim!r}. Give one of {array.dims}, or a coordinate along one of them.")
     if unknown := set(options) - {"criterion", "search", "df", "errors"}:
         raise TypeError(f"Unknown option `{unknown.pop()}`. Use `criterion`, `search`, `df` or `errors`.")
-    x, (along,) = array[dim].to_numpy(), array[dim].dims
+    x, (along,) = _read_x(array[dim].to_numpy()), array[dim].dims
     arrays = [array] if weights is None else xarray.broadcast(*xarray.align(array, weights, join="exact"))
-
-    def block(y: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        shape, y = (*y.shape[:-1], size or len(x)), as_floats(y, "array").reshape(-1, len(x))
-        weights = np.ones_like(y) if weights is None else as_floats(weights, "weights").reshape(y.shape)
-        counts = np.sum(~np.isnan(y) & ~np.isnan(weights) & (weights != 0), axis=1)
-        if not counts.any():
-            return np.full(shape, np.nan)
-        # An empty series borrows the fullest, so that blocks keep one shape and share a factorisation.
-        rows = np.where(counts > 0, np.arange(len(y)), counts.argmax())
-        with _ONE_AT_A_TIME:
-            found = np.asarray(read(_fit_block(x, y[rows], smoother, weights[rows], options), x))
-        return np.where(counts[:, None] > 0, found[: len(y)], np.nan).reshape(shape)
-
-    return xarray.apply_ufunc(
-        block,
+    result = xarray.apply_ufunc(
+        partial(_block, read, x, smoother, options, size or len(x)),
         *(part.chunk({along: -1}) if part.chunks else part for part in arrays),
         input_core_dims=[[along]] * len(arrays),
         output_core_dims=[["_quantity" if size else along]],
         dask="parallelized",
         output_dtypes=[float],
         dask_gufunc_kwargs={"output_sizes": {"_quantity": size}} if size else None,
-        keep_attrs=True,
-    ).drop_attrs(deep=False)
+        keep_attrs=True,  # those of the coordinates
+    )
+    result.attrs = {}
+    return result
+
+
+def _read_x(x: np.ndarray) -> np.ndarray:
+    """cftime's dates, as days since 1970 in their own calendar. Other values stay as they are."""
+    if not hasattr(next(x.flat, None), "calendar"):
+        return x
+    return load("cftime", extra="xarray").date2num(x, "days since 1970-01-01").astype(float)
+
+
+def _block(
+    read: Callable, x: np.ndarray, smoother: Smoother, options: dict, size: int, y: Any, weights: Any = None
+) -> np.ndarray:
+    """One block's results. Dask pickles this function by name, so each process has a lock of its own."""
+    shape, y = (*y.shape[:-1], size), as_floats(y, "array").reshape(-1, len(x))
+    weights = np.ones_like(y) if weights is None else as_floats(weights, "weights").reshape(y.shape)
+    counts = np.sum(~np.isnan(y) & ~np.isnan(weights) & (weights != 0), axis=1)
+    if not counts.any():
+        return np.full(shape, np.nan)
+    # An empty series borrows the fullest, so that blocks keep one shape and share a factorisation.
+    rows = np.where(counts > 0, np.arange(len(y)), counts.argmax())
+    with _ONE_AT_A_TIME:
+        found = np.asarray(read(_fit_block(x, y[rows], smoother, weights[rows], options), x))
+    return np.where(counts[:, None] > 0, found[: len(y)], np.nan).reshape(shape)
 
 
 def _fit_block(x: Any, y: np.ndarray, smoother: Smoother, weights: np.ndarray, options: dict) -> Fit:
