@@ -1,7 +1,6 @@
 """Jobs for smoothers with several penalties. `python -m benchmarks.several` runs their simulations."""
 
 import argparse
-import warnings
 from functools import partial
 
 import numpy as np
@@ -20,7 +19,6 @@ def waves(n: int, terms: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def additive(x, y):
-    warnings.filterwarnings("ignore", "The fit uses over")  # so many rows could support more knots
     return js.fit(x, y, js.Additive([js.PSpline(knots=16)] * x.shape[1])).fitted
 
 
@@ -114,7 +112,6 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=100)
     parser.add_argument("--no-peers", action="store_true", help="leave mgcv out of the adaptive study")
     arguments, has_mgcv = parser.parse_args(), installed(R("", "mgcv"))
-    warnings.filterwarnings("ignore", "The fit uses over")
     if arguments.study == "adaptive":
         compare_adaptive(arguments.repeats, has_mgcv and not arguments.no_peers)
     elif has_mgcv:

@@ -11,17 +11,19 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.checks import definition, require_count
+from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_result_size
 from jaxsmooth.levels import distinct_levels, level_quantiles
 from jaxsmooth.numerics import clamp, ratio
 
+MAX_COLUMNS = 10**4  # a penalty on so many has as many entries as a dense matrix may
 Bounds = ArrayLike | tuple[ArrayLike, ArrayLike]
+_FEWER = "Use fewer knots, or take the points a part at a time."
 
 
 @definition("count")
 def quantile_knots(x: ArrayLike, count: int, weights: ArrayLike | None = None) -> Array:
     """Type-7 quantiles j/(count + 1) of the distinct x, leaving out NaN and rows of weight 0."""
-    require_count(count, "count", 0)
+    require_count(count, "count", 0, MAX_COLUMNS)
     x = jnp.asarray(x, float)
     live = ~jnp.isnan(x) if weights is None else ~jnp.isnan(x) & (jnp.asarray(weights) > 0)
     return level_quantiles(*distinct_levels(x, live), count)
@@ -29,6 +31,7 @@ def quantile_knots(x: ArrayLike, count: int, weights: ArrayLike | None = None) -
 
 def knot_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
     """Interior knots with both bounds repeated, as B-splines need them."""
+    require_count(degree, "degree", 0, MAX_DEGREE)
     lower, upper = jnp.asarray(bounds, float)
     ends = jnp.ones(degree + 1)
     return jnp.concatenate([lower * ends, jnp.asarray(knots, float), upper * ends])
@@ -36,6 +39,8 @@ def knot_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
 
 def even_sequence(count: int, bounds: Bounds, degree: int) -> Array:
     """`count` equally spaced interior knots, with the spacing continued past both bounds."""
+    require_count(count, "knots", 0, MAX_COLUMNS)
+    require_count(degree, "degree", 0, MAX_DEGREE)
     lower, upper = jnp.asarray(bounds, float)
     steps = np.arange(-degree, count + degree + 2)
     return jnp.where(steps == count + 1, upper, lower + (upper - lower) * (steps / (count + 1)))
@@ -43,6 +48,7 @@ def even_sequence(count: int, bounds: Bounds, degree: int) -> Array:
 
 def cyclic_sequence(knots: ArrayLike, bounds: Bounds, degree: int) -> Array:
     """Interior knots and bounds, continued past both bounds as if they repeated."""
+    require_count(degree, "degree", 0, MAX_DEGREE)
     breaks = knot_sequence(knots, bounds, 0)
     turns, index = np.divmod(np.arange(-degree, len(breaks) + degree), len(breaks) - 1)
     sequence = breaks[index] + turns * (breaks[-1] - breaks[0])
@@ -59,11 +65,13 @@ def wrap(x: Array, bounds: Bounds) -> Array:
 
 def row_products(left: Array, right: Array) -> Array:
     """Every product of a column of one basis matrix with a column of another: the basis of a surface."""
+    require_result_size(_FEWER, points=len(left), functions=left.shape[1] * right.shape[1])
     return (left[:, :, None] * right[:, None, :]).reshape(len(left), -1)
 
 
 def evaluate(x: Array, sequence: Array, degree: int, deriv: int) -> Array:
     """All B-splines of a full knot sequence, or a derivative, for x inside the bounds (Cox–de Boor)."""
+    require_result_size(_FEWER, points=len(x), functions=len(sequence) - degree - 1)
     left, right, upper = sequence[None, :-1], sequence[None, 1:], sequence[-degree - 1]
     x = x[:, None]
     values = jnp.where(x < upper, (left <= x) & (x < right), (left < x) & (x <= right)).astype(float)
@@ -89,7 +97,6 @@ def bspline(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, der
 
 @definition("degree", "deriv")
 def _bspline(x: ArrayLike, sequence: Array, degree: int, deriv: int) -> Array:
-    require_count(degree, "degree", 0)
     require_count(deriv, "deriv", 0)
     inside, beyond = _split(x, (sequence[degree], sequence[-degree - 1]))
     values = _continue(
@@ -110,9 +117,10 @@ def periodic(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, de
 @definition("degree", "deriv")
 def truncated(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, deriv: int = 0) -> Array:
     """The columns 1, x, …, xᵈ, (x − κ₁)₊ᵈ, …, or their derivatives: shape (n, degree + 1 + K)."""
-    require_count(degree, "degree", 0)
+    require_count(degree, "degree", 0, MAX_DEGREE)
     require_count(deriv, "deriv", 0)
     inside, beyond = _split(x, bounds)
+    require_result_size(_FEWER, points=len(inside), functions=jnp.size(knots) + degree + 1)
     past = inside[:, None] - jnp.asarray(knots, float)[None]
 
     def columns(order: int) -> Array:

@@ -1,5 +1,6 @@
 """Errors for arguments that can be inspected."""
 
+import math
 from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any, ParamSpec
@@ -9,9 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsmooth.programs import compiled
+
 P = ParamSpec("P")
 MAX_MATRIX_ENTRIES = 10**8
+MAX_RESULT_ENTRIES = 10**9
 MAX_BASIS_SIZE = 2048
+MAX_DEGREE = 20  # of a spline or a local fit, and so of a derivative
+MAX_REPEATS = 10**6  # the steps of a descent, and random draws
 
 
 def require(good: ArrayLike, values: ArrayLike, name: str, remedy: str) -> None:
@@ -32,11 +38,24 @@ def require_x64() -> None:
         )
 
 
-def require_count(value: object, name: str, least: int) -> None:
+def require_count(value: object, name: str, least: int, most: float = math.inf, remedy: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"`{name}` must be a whole number, static under jit, not {value!r}.")
     if value < least:
         raise ValueError(f"`{name}` must be at least {least}, not {value}.")
+    if value > most:
+        raise ValueError(f"`{name}` is {value:,}, and the limit is {most:,}. {remedy or 'Lower it.'}")
+
+
+def require_result_size(remedy: str, **sizes: int) -> None:
+    """Raise if a result with these axes is too large."""
+    entries = math.prod(map(int, sizes.values()))
+    if entries > MAX_RESULT_ENTRIES:
+        axes = " × ".join(f"{size:,} {name}" for name, size in sizes.items() if size > 1)
+        raise ValueError(
+            f"{axes} take {entries * 8 / 1e9:,.0f} GB, and the limit is {MAX_RESULT_ENTRIES:,} entries. "
+            + remedy
+        )
 
 
 def require_level(level: Any) -> None:
@@ -59,7 +78,7 @@ def definition(*static: str) -> Callable[[Callable[P, Array]], Callable[P, Array
             require_x64()
             return function(*args, **kwargs)
 
-        return jax.jit(checked, static_argnames=static)
+        return compiled(*static)(checked)
 
     return decorate
 

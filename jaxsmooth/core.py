@@ -7,7 +7,6 @@ share the leaf, except in `status`, which has the batch's full shape.
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,9 +15,11 @@ from jax import Array
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.inputs.data import Data
+from jaxsmooth.levels import count_levels
 from jaxsmooth.loops import block_length, map_batch
+from jaxsmooth.programs import compiled
 from jaxsmooth.seam import Design, Problem, Smoother
-from jaxsmooth.seam.problem import rounding_of
+from jaxsmooth.seam.problem import CLEAR_MISFIT, rounding_of
 from jaxsmooth.search import Choice, Search, correlation
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
 from jaxsmooth.trees import with_axes
@@ -45,7 +46,7 @@ def _with_rows(problem: Problem, data: Data) -> Problem:
     return dataclasses.replace(problem, design=data.design, y=data.y, distinct_rows=data.distinct_rows)
 
 
-@partial(jax.jit, static_argnames=("shape", "may_agree"))
+@compiled("shape", "may_agree")
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
     ndim, design = len(shape), dataclasses.replace(data.design, curves=math.prod(shape))
     block, split = block_length(design.weights.shape[-1]), design.curve_split
@@ -76,7 +77,7 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
     return _with_rows(problem, data) if not shape and data.y.size <= 4096 else problem
 
 
-@partial(jax.jit, static_argnames="shape")
+@compiled("shape")
 def _build_alone(smoother: Smoother, data: Data, shape: tuple[int, ...]) -> Problem | None:
     def one(smoother: Smoother, data: Data) -> Problem | None:
         problem: Any = smoother.prepare_alone(data.design, data.y)
@@ -97,17 +98,24 @@ def _spread(tree: Any, shape: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape + leaf.shape[len(shape) :]), tree)
 
 
-@partial(jax.jit, static_argnames="criterion")
 def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
     """Each curve's value, which is NaN where its status is a failure."""
+    return _choose(problem, search, criterion.current(problem))
 
+
+@compiled()
+def _choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
     def one(problem: Problem, search: Search) -> Choice:
         choice = search.choose(problem, criterion)
         valid = jnp.all(problem.smoother.admits(choice.value))
         status = jnp.maximum(choice.status, flag(~valid, Status.BAD_VALUE))
         status = jnp.maximum(status, problem.objection(choice.value))
         if search.by_criterion:
-            status = jnp.maximum(status, problem.frozen().advice(jax.lax.stop_gradient(choice.value)))
+            frozen = problem.frozen()
+            status = jnp.maximum(status, frozen.advice(jax.lax.stop_gradient(choice.value)))
+            choice = choice._replace(misfits=frozen.misfits())
+        if choice.misfits is not None:
+            status = jnp.maximum(status, flag(jnp.any(choice.misfits > CLEAR_MISFIT), Status.BASIS_TOO_SMALL))
         status = jnp.where(
             problem.status >= FIRST_FAILURE, problem.status, jnp.maximum(status, problem.status)
         )
@@ -117,7 +125,13 @@ def choose(problem: Problem, search: Search, criterion: Criterion) -> Choice:
     return map_batch(one, problem.status.ndim, problem, search, block=block, split=problem.design.curve_split)
 
 
-@jax.jit
+@compiled()
+def distinct_x(design: Design) -> Array:
+    """The number of distinct values in each column of one curve's x."""
+    return count_levels(jnp.atleast_2d(design.with_own_levels().levels))
+
+
+@compiled()
 def correlate(
     problem: Problem, search: Search, times: Array, order: Array, length: Array | None
 ) -> tuple[Problem, correlation.Correlation]:
@@ -131,7 +145,7 @@ def correlate(
     )
 
 
-@partial(jax.jit, static_argnames=("function", "options"))
+@compiled("function", "options")
 def read(
     function: Callable[..., Any], problem: Problem, value: Array, *arrays: Array, options: tuple = ()
 ) -> Any:

@@ -1,13 +1,19 @@
 """Scores of one curve at one value of the tuned parameter, written once against the seam."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxsmooth.numerics import EPS, ratio
+from jaxsmooth.programs import snapshot
 from jaxsmooth.seam import Problem
+from jaxsmooth.trees import pytree, static
 
 Score = Callable[[Problem, Array], Array]
 
@@ -98,22 +104,38 @@ def reml(problem: Problem, value: Array) -> Array:
     return misfit + log_det - design.log_weights + nullity * jnp.log(design.mean_weight)
 
 
-class Criterion(NamedTuple):
+@pytree
+class Criterion:
     """A score to select by."""
 
-    name: str
-    score: Score
+    name: str = static()
+    score: Partial
     # The score and n, to a loss whose gradients have about the same size in any units of y.
-    loss: Callable[[Array, Array], Array] = lambda score, n: score
-    reads_rows: bool = True
+    loss: Callable[[Array, Array], Array] = static(default=lambda score, n: score)
+    reads_rows: bool = static(default=True)
 
     def block_size(self, problem: Problem) -> int:
         return problem.block_size if self.reads_rows else problem.totals_block_size
 
+    def current(self, problem: Problem) -> Self:
+        """The criterion for a compiled search of this problem, with what its score captures now."""
+        return self
+
+
+@pytree
+class UserCriterion(Criterion):
+    def current(self, problem: Problem) -> Self:
+        ndim = problem.status.ndim
+        curve = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf)[ndim:], jnp.result_type(leaf)), problem
+        )
+        value = jax.ShapeDtypeStruct(problem.value_shape, float)
+        return dataclasses.replace(self, score=snapshot(self.score, curve, value))
+
 
 CRITERIA = {
-    "cv": Criterion("CV", cv, lambda score, n: jnp.log(score)),
-    "gcv": Criterion("GCV", gcv, lambda score, n: jnp.log(score), reads_rows=False),
-    "aicc": Criterion("AICc", aicc, reads_rows=False),
-    "reml": Criterion("REML", reml, lambda score, n: score / n, reads_rows=False),
+    "cv": Criterion(name="CV", score=Partial(cv), loss=lambda score, n: jnp.log(score)),
+    "gcv": Criterion(name="GCV", score=Partial(gcv), loss=lambda score, n: jnp.log(score), reads_rows=False),
+    "aicc": Criterion(name="AICc", score=Partial(aicc), reads_rows=False),
+    "reml": Criterion(name="REML", score=Partial(reml), loss=lambda score, n: score / n, reads_rows=False),
 }

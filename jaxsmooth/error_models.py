@@ -12,8 +12,9 @@ from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.correlation import read_length, read_times
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.observations import Observations
-from jaxsmooth.options import Tuning
+from jaxsmooth.options import Tuning, check_batch
 from jaxsmooth.preparing import build_problem
+from jaxsmooth.programs import compiled
 from jaxsmooth.reporting import require_a_fit
 from jaxsmooth.result import Fit
 from jaxsmooth.robust import kept_shares
@@ -37,6 +38,7 @@ def set_outliers_aside(rows: Observations, smoother: Smoother, tuning: Tuning) -
     """The rows with the weights that remain."""
     plain, _, _ = build_problem(rows, smoother, tuning.search)
     require_a_fit(plain.status, plain)
+    check_batch(plain.status.shape, smoother, tuning)
     xp, n = arrays.namespace(rows), len(rows.x)
     weights = xp.broadcast_to(1.0 if rows.weights is None else rows.weights, (*plain.status.shape, n))
 
@@ -45,13 +47,15 @@ def set_outliers_aside(rows: Observations, smoother: Smoother, tuning: Tuning) -
         return xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, plain.design.weights.shape[-1] - n)])
 
     longer = dataclasses.replace(rows, x=padded(rows.x.T).T, y=padded(rows.y), weights=padded(weights))
-    shares = Layout(size=n).restore(_kept_shares(longer, smoother, tuning))
+    tuning = dataclasses.replace(tuning, criterion=tuning.criterion.current(plain))
+    shares, settled = _kept_shares(longer, smoother, tuning)
+    shares = Layout(size=n).restore(shares)
     weights = arrays.namespace((weights, shares)).multiply(weights, shares)
-    return dataclasses.replace(rows, weights=weights), Notes(Robust(), kept=shares)
+    return dataclasses.replace(rows, weights=weights), Notes(Robust(), kept=shares, settled=settled)
 
 
-@jax.jit
-def _kept_shares(rows: Observations, smoother: Smoother, tuning: Tuning) -> jax.Array:
+@compiled()
+def _kept_shares(rows: Observations, smoother: Smoother, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
     def refit(weights: Any, rows: Observations, smoother: Smoother, search: Search) -> tuple[Any, Any]:
         problem, layout, search = build_problem(dataclasses.replace(rows, weights=weights), smoother, search)
         choice = core.choose(problem, search, tuning.criterion)

@@ -49,3 +49,4 @@ class Notes(NamedTuple):
     errors: AR1 | Robust | None = None
     reml_gain: Any = None
     kept: Any = None  # (n,): the share of its weight that each of the caller's rows kept
+    settled: Any = None  # whether those shares stopped changing

@@ -4,17 +4,20 @@ import dataclasses
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsmooth import core
 from jaxsmooth.criteria import Score
 from jaxsmooth.error_models import set_outliers_aside, with_correlation
 from jaxsmooth.errors import AR1, Notes, Robust
+from jaxsmooth.growth import grown
 from jaxsmooth.inputs import arrays, sharded
 from jaxsmooth.inputs.frames import read_labelled
-from jaxsmooth.inputs.observations import read_observations
+from jaxsmooth.inputs.labels import Labels
+from jaxsmooth.inputs.observations import Observations, read_observations
 from jaxsmooth.inputs.settings import in_days
-from jaxsmooth.options import check_errors, read_options
+from jaxsmooth.options import Tuning, check_batch, check_errors, read_options
 from jaxsmooth.pooling import choose_shared
 from jaxsmooth.preparing import build_problem
 from jaxsmooth.reporting import require_a_fit, warn
@@ -22,6 +25,7 @@ from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Grid, Scan, Search
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
+from jaxsmooth.status import Status, flag
 from jaxsmooth.summary import advise
 
 DEFAULT = SmoothingSpline()
@@ -62,26 +66,37 @@ def fit(
     labels, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     smoother, search, errors = in_days(labels, smoother, search, errors)
     smoother, tuning = read_options(smoother, criterion, search, df, shared)
-    rows, notes = read_observations(x, y, smoother, weights, sigma), Notes()
+    rows = read_observations(x, y, smoother, weights, sigma)
     if errors is not None:
         check_errors(errors, smoother, tuning)
         rows = jax.tree.map(sharded.gathered, rows)
+    result = grown(partial(_fit_rows, rows, tuning, errors, labels), smoother)
+    require_a_fit(result.status, result.problem)
+    warn(result.status, message=partial(advise, result))
+    return result
+
+
+def _fit_rows(
+    rows: Observations, tuning: Tuning, errors: AR1 | Robust | None, labels: Labels, smoother: Smoother
+) -> Fit:
+    notes = Notes()
     if isinstance(errors, Robust):
         rows, notes = set_outliers_aside(rows, smoother, tuning)
     totals_only = errors is None and not tuning.criterion.reads_rows
     problem, layout, each_search = build_problem(rows, smoother, tuning.search, totals_only)
+    check_batch(problem.status.shape, smoother, tuning)
     if isinstance(errors, AR1):
         problem, notes = with_correlation(problem, each_search, errors)
-    if shared and problem.status.ndim:
+    if tuning.method.shared:
         [(problem, choice)] = choose_shared([problem], _placed(tuning.search, problem), tuning.criterion)
     else:
         choice = core.choose(problem, _placed(each_search, problem), tuning.criterion)
-    require_a_fit(choice.status, problem)
-    result = Fit(
+    if notes.settled is not None:
+        unsettled = flag(~notes.settled, Status.NOT_CONVERGED)
+        choice = choice._replace(status=jnp.maximum(choice.status, unsettled))
+    return Fit(
         problem=problem, choice=choice, layout=layout, method=tuning.method, notes=notes, labels=labels
     )
-    warn(result.status, message=partial(advise, result))
-    return result
 
 
 def prepare(

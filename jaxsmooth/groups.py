@@ -13,18 +13,20 @@ from jaxsmooth import core
 from jaxsmooth.criteria import Score
 from jaxsmooth.fitting import DEFAULT
 from jaxsmooth.inputs import arrays
-from jaxsmooth.inputs.frames import name_of, read_labelled, require_aligned
-from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, read_labels, trimmed
+from jaxsmooth.inputs.alignment import require_aligned
+from jaxsmooth.inputs.frames import name_of, read_labelled
+from jaxsmooth.inputs.groups import Batch, arrange_batch, batches, label_key, read_labels, trimmed
 from jaxsmooth.inputs.observations import check_rows, read_table
 from jaxsmooth.inputs.settings import in_days
-from jaxsmooth.options import read_options, require_one_curve
+from jaxsmooth.options import check_batch, read_options, require_one_curve
 from jaxsmooth.pooling import choose_shared
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.reporting import require_a_fit, warn
 from jaxsmooth.result import Fit, lazy
 from jaxsmooth.seam import Smoother
 from jaxsmooth.search import Descent, Grid
-from jaxsmooth.status import FIRST_FAILURE
+from jaxsmooth.status import FIRST_FAILURE, Status
+from jaxsmooth.summary import advise
 from jaxsmooth.trees import with_axes
 
 
@@ -34,19 +36,21 @@ class GroupFits(Mapping):
     def __init__(self, labels: list, size: int, parts: list[tuple[Batch, Fit]], name: str) -> None:
         self.labels, self._size, self._parts, self._name = labels, size, parts, name
         self._places = {
-            labels[member]: (part, slot)
+            label_key(labels[member]): (part, slot)
             for part, (batch, _) in enumerate(parts)
             for slot, member in enumerate(batch.members)
         }
 
     def __getitem__(self, label: Any) -> Fit:
-        part, slot = self._places[label]
+        if label not in self:
+            raise KeyError(label)
+        part, slot = self._places[label_key(label)]
         batch, fits = self._parts[part]
         fit, size = fits[slot], int(np.count_nonzero(batch.rows[slot] >= 0))
         return dataclasses.replace(fit, layout=trimmed(fit.layout, size))
 
     def __contains__(self, label: Any) -> bool:
-        return label in self._places
+        return label_key(label) in self._places
 
     def __iter__(self) -> Iterator:
         return iter(self.labels)
@@ -188,6 +192,7 @@ def fit_groups(
     x, y, weights = read_table(x, y, weights, smoother)
     check_rows(x, y, weights)
     labels, codes = read_labels(groups, len(x))
+    check_batch((len(labels),), smoother, tuning)
 
     blank, planned = with_axes((smoother.with_value(None), tuning.search), 1)
     cut, layouts, results = list(batches(codes, whole=shared)), [], []
@@ -208,5 +213,9 @@ def fit_groups(
     fits = GroupFits(labels, len(x), parts, name_of(groups) or "group")
     if not arrays.is_traced(fits.status) and np.min(fits.status) >= FIRST_FAILURE:
         require_a_fit(fits[labels[0]].status, fits[labels[0]].problem)
-    warn(fits.status, labels)
+
+    def advice(status: Status) -> str:
+        return advise(next(batch for _, batch in parts if status in np.asarray(batch.status)), status)
+
+    warn(fits.status, labels, advice)
     return fits

@@ -1,14 +1,16 @@
 """From the options of `fit` to a search and a criterion."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from jaxsmooth import scores
-from jaxsmooth.checks import require_name
-from jaxsmooth.criteria import CRITERIA, Criterion
+from jaxsmooth.checks import require_name, require_result_size
+from jaxsmooth.criteria import CRITERIA, Criterion, UserCriterion
 from jaxsmooth.errors import AR1, Robust
 from jaxsmooth.inputs import arrays
+from jaxsmooth.programs import as_partial
 from jaxsmooth.seam import Smoother
 from jaxsmooth.search import (
     Descent,
@@ -28,7 +30,7 @@ from jaxsmooth.trees import map_fields, pytree, static
 @pytree
 class Tuning:
     search: Search
-    criterion: Criterion = static()
+    criterion: Criterion
     method: Method = static()
 
 
@@ -64,6 +66,18 @@ def _map_search(function: Callable[[str, Any, int], Any], smoother: Smoother, se
 def require_one_curve(reason: str, smoother: Smoother, search: Search) -> None:
     """Raise if a setting has batch axes."""
     map_settings(partial(_refuse_batch, reason), smoother, search)
+
+
+def check_batch(shape: tuple[int, ...], smoother: Smoother, tuning: Tuning) -> None:
+    """Raise unless the options suit a batch of this shape."""
+    if tuning.method.shared and not shape:
+        raise ValueError(
+            "`shared` would be ignored, since this is one curve. Leave it out, or give all the curves to one "
+            "call, as y of shape (curves, n) or through fit_groups. Under vmap each call sees only one."
+        )
+    remedy = "Use a shorter search, or fit a part of the curves at a time."
+    searches = 1 if tuning.method.shared else math.prod(shape)
+    require_result_size(remedy, curves=searches, values=tuning.search.path_length(smoother))
 
 
 def _refuse_batch(reason: str, name: str, array: Any, own: int) -> Any:
@@ -117,9 +131,9 @@ def read_criterion(criterion: Any, smoother: Smoother) -> tuple[str | None, Crit
     if criterion is None:
         criterion = "reml" if smoother.penalized else "aicc"
     if callable(criterion):
-        name = getattr(criterion, "__name__", "a function")
+        name = getattr(getattr(criterion, "func", criterion), "__name__", "a function")
         if criterion is not getattr(scores, name, None):
-            return None, Criterion(name, criterion)
+            return None, UserCriterion(name=name, score=as_partial(criterion))
         criterion = name
     if criterion == "gcv_taylor":
         raise ValueError(

@@ -1,5 +1,6 @@
 """Roughness penalties as matrices: the penalty on coefficients c is cᵀPc."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -11,9 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import basis, linalg
-from jaxsmooth.checks import definition, require_count
+from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_result_size
 from jaxsmooth.numerics import EPS, gauss_legendre
 from jaxsmooth.status import Status, flag
+
+MAX_ADAPTIVE = 100  # penalties
 
 
 @definition("degree", "order")
@@ -34,6 +37,7 @@ def derivative_root(
     knots: ArrayLike, bounds: basis.Bounds, degree: int, order: int, columns: Callable = basis.bspline
 ) -> Array:
     """E with EᵀE the derivative penalty, by Gauss–Legendre quadrature in each interval."""
+    require_count(degree, "degree", 0, MAX_DEGREE)
     require_count(order, "order", 0)
     if order > degree:
         raise ValueError(f"`order` {order} is above `degree` {degree}, so the penalty is 0. Lower `order`.")
@@ -47,8 +51,8 @@ def derivative_root(
 @definition("size", "order")
 def difference(size: int, order: int = 2) -> Array:
     """Eilers and Marx's sum of squared differences among `size` coefficients."""
-    require_count(order, "order", 0)
-    require_count(size, "size", order + 1)
+    require_count(order, "order", 0, MAX_DEGREE)
+    require_count(size, "size", order + 1, basis.MAX_COLUMNS)
     root = jnp.diff(jnp.eye(size), order, axis=0)
     return root.T @ root
 
@@ -56,8 +60,8 @@ def difference(size: int, order: int = 2) -> Array:
 @definition("count", "degree")
 def ridge(count: int, degree: int = 3) -> Array:
     """The sum of the squared knot coefficients of `basis.truncated`, which has `count` knots."""
-    require_count(count, "count", 0)
-    require_count(degree, "degree", 0)
+    require_count(count, "count", 0, basis.MAX_COLUMNS)
+    require_count(degree, "degree", 0, MAX_DEGREE)
     return jnp.diag((jnp.arange(degree + 1 + count) > degree).astype(float))
 
 
@@ -66,6 +70,8 @@ def tensor(penalties: Sequence[ArrayLike], integrals: Sequence[ArrayLike]) -> li
 
     `integrals` holds each margin's ∫bᵢbⱼ, which is its `derivative` or `periodic` penalty of order 0.
     """
+    size = math.prod(np.shape(own)[0] for own in penalties)
+    require_result_size("Give each margin fewer knots.", penalties=len(penalties), rows=size, columns=size)
     return [reduce(jnp.kron, [*integrals[:j], own, *integrals[j + 1 :]]) for j, own in enumerate(penalties)]  # type: ignore[misc]
 
 
@@ -81,6 +87,7 @@ def adaptive(knots: ArrayLike, bounds: basis.Bounds, count: int = 5) -> list[Arr
 
 def adaptive_weights(knots: ArrayLike, bounds: basis.Bounds, count: int) -> Array:
     """Each of those penalties' weights on f″² at the knots and bounds."""
+    require_count(count, "count", 3, MAX_ADAPTIVE)
     ends = basis.knot_sequence(knots, bounds, 1)
     place = jnp.minimum(np.arange(len(ends) - 2) / jnp.sum(ends[1:] < ends[-1]), 1)
     shares = basis.bspline(place, count - 3, (0.0, 1.0), degree=2).T

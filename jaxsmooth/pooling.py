@@ -6,7 +6,6 @@ So every criterion and search serves them unchanged, on the sums of the curves' 
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -16,6 +15,7 @@ from jax import Array
 from jaxsmooth import core, criteria
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.loops import map_batch
+from jaxsmooth.programs import compiled
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Totals
 from jaxsmooth.search import Choice, Given, NearestDf, Search, TargetDf
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
@@ -122,6 +122,10 @@ class Pooled(Problem):
     def log_guess(self, df: Array) -> Array:
         return self._fullest(lambda curve, df: curve.log_guess(df), df)
 
+    def detail_df(self) -> Array:
+        dfs, good = _each(lambda curve: curve.detail_df(), self.parts)
+        return self.count * jnp.max(dfs, where=good, initial=0)
+
     def candidates(self, df: Array) -> Array:
         return self._fullest(lambda curve, df: curve.candidates(df), df)
 
@@ -156,7 +160,7 @@ _NO_CURVE = (
 )
 
 
-@partial(jax.jit, static_argnames="criterion")
+@compiled()
 def _choose(parts: tuple[Problem, ...], search: Search, criterion: Criterion) -> list[tuple[Choice, tuple]]:
     pooled = Pooled.of(parts)
     if isinstance(search, TargetDf | NearestDf):
@@ -174,14 +178,16 @@ def _choose(parts: tuple[Problem, ...], search: Search, criterion: Criterion) ->
         )
         status = jnp.where(part.status >= FIRST_FAILURE, part.status, status)
         path, variance = with_axes((common.path, noise), len(shape))
-        return Choice(own.value, status, jnp.broadcast_to(common.at_bound, shape), path), variance
+        return own._replace(
+            status=status, at_bound=jnp.broadcast_to(common.at_bound, shape), path=path
+        ), variance
 
     return [of_part(part) for part in parts]
 
 
 def choose_shared(parts: list[Problem], search: Search, criterion: Criterion) -> list[tuple[Problem, Choice]]:
     """Each batch with the σ² that all share, and its choice. A target `df` is the mean over the curves."""
-    results = _choose(tuple(parts), search, criterion)
+    results = _choose(tuple(parts), search, criterion.current(parts[-1]))
     return [
         (dataclasses.replace(p, noise=noise), choice)
         for p, (choice, noise) in zip(parts, results, strict=True)

@@ -39,7 +39,7 @@ def build_problem(
     else:
         if not curve_split:
             y, weights = sharded.gathered(y), sharded.gathered(weights)
-        data, layout = arrange(sharded.gathered(x), y, weights, smoother, len(shape))
+        data, layout = arrange(sharded.gathered(x), y, weights, smoother, shape)
         if curve_split:
             data = data._replace(
                 design=dataclasses.replace(sharded.agreed(data.design), curve_split=curve_split)

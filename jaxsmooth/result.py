@@ -12,11 +12,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, criteria
-from jaxsmooth.checks import require_count, require_level, require_matrix_size, require_name, require_x64
+from jaxsmooth.checks import (
+    MAX_REPEATS,
+    require_count,
+    require_level,
+    require_matrix_size,
+    require_name,
+    require_result_size,
+    require_x64,
+)
 from jaxsmooth.errors import Notes
 from jaxsmooth.inference import bands
+from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.arrays import is_traced, namespace
-from jaxsmooth.inputs.frames import read_new_x, require_aligned
+from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
@@ -178,10 +187,13 @@ class Fit(Views):
             raise AttributeError(f"{type(self.problem.smoother).__name__} has no terms. Only Additive does.")
         return tuple(Term.of(self, view, j) for j, view in enumerate(self.problem.terms()))
 
-    def _points(self, x_new: ArrayLike, deriv: int) -> tuple[Array, Layout, tuple[int, ...]]:
+    def _points(self, x_new: ArrayLike, deriv: int, draws: int = 1) -> tuple[Array, Layout, tuple[int, ...]]:
         smoother = self.problem.smoother
         check_deriv(deriv, smoother)
-        return read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
+        points, layout, shape = read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
+        remedy = "Ask for a part of them at a time."
+        require_result_size(remedy, curves=self.status.size, draws=draws, points=layout.size)
+        return points, layout, shape
 
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
@@ -258,7 +270,8 @@ class Fit(Views):
         self, key: Array, x_new: ArrayLike, deriv: int = 0, count: int = 100, noise: str = "auto"
     ) -> Array:
         """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
-        require_count(count, "count", 1)
+        require_count(count, "count", 1, MAX_REPEATS, "Draw in several calls, each with its own key.")
+        self._points(x_new, deriv, draws=count)
         return self._at(bands.draws, x_new, deriv, key, options=(count, self._band_options(deriv, noise)))
 
     def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:

@@ -11,13 +11,18 @@ from jaxsmooth.derivatives import with_derivatives
 
 _FULL, _NONE = 2.5, 5.0  # the robust s.d. up to which a row keeps its weight, and from which it has none
 _MAD_TO_SD = 1.482602218505602
-_MAX_STEPS = 30
+_FREE_STEPS, _MAX_STEPS = 8, 100
+_TOLERANCE, _SETTLED = 1e-7, 1e-3  # the change in a share that ends the loop, and that is too small to matter
+UNSETTLED = (
+    "The weights of Robust() did not settle, so some rows are neither clearly outliers nor clearly not. "
+    "Give `df` to hold the smoothing still, or set the doubtful rows to NaN and leave `errors` out."
+)
 
 
 def kept_shares(
     refit: Callable[..., tuple[Array, Array]], weights: Array, least_scale: float, *args: Any
-) -> Array:
-    """The share of its weight that each row keeps, of shape (…, n).
+) -> tuple[Array, Array]:
+    """The share of its weight that each row keeps, of shape (…, n), and whether each curve's settled.
 
     refit(weights, *args) gives a tuned fit's residuals and leverages. Because the shares are exactly 1
     for nearly all Gaussian errors, σ̂, the criteria and the bands keep their meaning.
@@ -42,17 +47,25 @@ def kept_shares(
     fixed = jax.lax.stop_gradient((weights, *args))
 
     def iterate(state: tuple) -> tuple:
-        count, shares, moving = state
-        following = jnp.where(moving, step(shares, *fixed), shares)
-        return count + 1, following, jnp.max(jnp.abs(following - shares), axis=-1, keepdims=True) > 1e-7
+        count, shares, last, rate = state
+        move = step(shares, *fixed) - shares
+        # Steps that undo over half of the last would swing about the fixed point, so they shorten.
+        turned = jnp.sum((2 * move + last) * last, axis=-1, keepdims=True) < 0
+        rate = jnp.where(turned & (count >= _FREE_STEPS), jnp.maximum(rate / 2, 1 / 8), rate)
+        active = _size(last) > _TOLERANCE
+        return count + 1, shares + active * rate * move, jnp.where(active, move, last), rate
 
-    start = (0, jnp.ones_like(weights), jnp.ones((*weights.shape[:-1], 1), bool))
-    _, shares, _ = jax.lax.while_loop(
-        lambda state: jnp.any(state[2]) & (state[0] < _MAX_STEPS), iterate, start
+    start = (0, jnp.ones_like(weights), jnp.ones_like(weights), jnp.ones((*weights.shape[:-1], 1)))
+    _, shares, last, _ = jax.lax.while_loop(
+        lambda state: jnp.any(_size(state[2]) > _TOLERANCE) & (state[0] < _MAX_STEPS), iterate, start
     )
 
     def settled(shares: Array, *args: Any) -> Array:
         """More steps from the fixed point. It attracts, so their derivative tends to its own."""
         return jax.lax.scan(lambda shares, _: (step(shares, *args), None), shares, length=12)[0]
 
-    return with_derivatives(shares, settled, shares, weights, *args)
+    return with_derivatives(shares, settled, shares, weights, *args), ~(_size(last)[..., 0] > _SETTLED)
+
+
+def _size(move: Array) -> Array:
+    return jnp.max(jnp.abs(move), axis=-1, keepdims=True)

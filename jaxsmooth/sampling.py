@@ -1,6 +1,5 @@
 """MCMC over the curve, λ and σ²."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.checks import require, require_count, require_level, require_name
+from jaxsmooth.checks import MAX_REPEATS, require, require_count, require_level, require_name
 from jaxsmooth.fitting import DEFAULT, fit
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.optional import load
+from jaxsmooth.programs import compiled
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.status import FIRST_FAILURE
@@ -49,7 +49,7 @@ class Posterior:
 
     def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """Draws of the curve or a derivative. Every call reads the same curves."""
-        points, layout, shape = self.fit._points(x_new, deriv)
+        points, layout, shape = self.fit._points(x_new, deriv, draws=self.lam.size)
         curves = _curves(self.key, self.fit.problem, self.chains, points[: layout.size], deriv)
         return layout.restore(curves).reshape(*self.lam.shape, *shape)
 
@@ -102,6 +102,7 @@ def sample(
     """
     require_count(chains, "chains", 1)
     require_count(draws, "draws", 1)
+    require_count(int(chains) * int(draws), "chains × draws", 1, 10 * MAX_REPEATS)
     if isinstance(smoother, Smoother) and (not smoother.penalized or smoother.value_shape):
         raise ValueError(
             f"`sample` needs one penalty, and {type(smoother).__name__} has none or several. Use PSpline, "
@@ -115,11 +116,11 @@ def sample(
         raise ValueError("`sample` takes one curve. Map it over a batch with jax.vmap, with a key for each.")
     chain_key, curve_key = jax.random.split(key)
     lam = None if smoother.value is None else fitted.choice.value
-    found = _chains(chain_key, fitted.problem, fitted.status, prior, lam, (chains, draws))
+    found = _chains(chain_key, fitted.problem, fitted.status, prior.current(), lam, (chains, draws))
     return Posterior(fit=fitted, chains=found, key=curve_key)
 
 
-@partial(jax.jit, static_argnames="shape")
+@compiled("shape")
 def _chains(
     key: Array, problem: Problem, status: Array, prior: Prior, lam: Array | None, shape: tuple[int, int]
 ) -> Chains:
@@ -127,7 +128,7 @@ def _chains(
     return jax.tree.map(lambda leaf: jnp.where(status < FIRST_FAILURE, leaf, jnp.nan), found)
 
 
-@partial(jax.jit, static_argnames="deriv")
+@compiled("deriv")
 def _curves(key: Array, problem: Problem, chains: Chains, x: Array, deriv: int) -> Array:
     def draw(item: tuple[Array, Array, Array]) -> Array:
         key, lam, sigma = item

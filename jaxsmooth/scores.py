@@ -1,11 +1,12 @@
 """The criteria as public functions of a prepared problem and a value of its tuned parameter."""
 
+import math
 from functools import wraps
 
 from jax import Array
 
 from jaxsmooth import core, criteria
-from jaxsmooth.checks import require_x64
+from jaxsmooth.checks import require_result_size, require_x64
 from jaxsmooth.criteria import Score
 from jaxsmooth.inputs.arrays import batch_shape, read_value
 from jaxsmooth.seam import Problem
@@ -19,7 +20,8 @@ def _public(score: Score) -> Score:
             raise TypeError(f"`problem` must come from jaxsmooth.prepare, not be a {type(problem).__name__}.")
         value = read_value(value, problem.smoother)
         axes = value.shape[: value.ndim - len(problem.value_shape)]
-        batch_shape({"problem": problem.status.shape, problem.smoother.tuned: axes})
+        shape = batch_shape({"problem": problem.status.shape, problem.smoother.tuned: axes})
+        require_result_size("Score a part of the values at a time.", scores=math.prod(shape))
         return core.read(score, problem, value)
 
     return checked

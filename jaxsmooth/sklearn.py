@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxsmooth.fitting import DEFAULT, fit
-from jaxsmooth.inputs.frames import has_times, read_labelled, read_new_x
+from jaxsmooth.inputs.frames import has_times, read_labelled, read_new_x, require_no_categories
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.optional import load
@@ -58,6 +58,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X of shape (n, features). `sample_weight` holds inverse variances, not frequencies."""
         labels = Labels()
+        require_no_categories(X, "X")
         if has_times(X):
             labels, days, _, _ = read_labelled(X, None, Additive)
             validation.validate_data(self, X, y, skip_check_array=True)
@@ -85,6 +86,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at each row of X."""
         validation.check_is_fitted(self)
+        require_no_categories(X, "X")
         if has_times(X) or self._labels.has_times:
             validation.validate_data(self, X, reset=False, skip_check_array=True)
             X = validation.check_array(read_new_x(X, self._labels, True, "X"))
@@ -100,7 +102,7 @@ def _default_model(X: np.ndarray) -> tuple[Smoother, np.ndarray]:
     if len(columns) <= 1:
         return DEFAULT, columns if len(columns) else np.array([0])
     bends = [len(np.unique(rows[:, j])) >= _FEWEST_TO_BEND and len(rows) > len(columns) + 1 for j in columns]
-    spline = PSpline(knots=30 if len(rows) >= 100 * sum(bends) else 10)
+    spline = PSpline() if len(rows) >= 100 * sum(bends) else PSpline(knots=10)
     return Additive([spline if bend else Linear() for bend in bends]), columns
 
 

@@ -1,7 +1,6 @@
 """The problem of rows that are spread over devices: each sums its own, and only the sums travel."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,11 +12,12 @@ from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.data import screen
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.loops import map_batch
+from jaxsmooth.programs import compiled
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.trees import per_row, with_axes
 
 
-@partial(jax.jit, static_argnames=("shape", "split"))
+@compiled("shape", "split")
 def build_from_rows(
     smoother: Smoother, x: Array, y: Array, weights: Array | None, shape: tuple[int, ...], split: Split
 ) -> tuple[Problem, Layout]:

@@ -44,13 +44,10 @@ class Status(IntEnum):
 _MESSAGES = {
     Status.OK: "The fit succeeded.",
     Status.BASIS_TOO_SMALL: (
-        "The fit uses over 80% of its basis, and the data could support more. "
-        "Raise `knots` (or add basis columns), or for one variable use SmoothingSpline()."
+        "The residuals are correlated along x, so the basis is too coarse or the errors are correlated. "
+        "Raise `knots`, or pass errors=AR1()."
     ),
-    Status.NOT_CONVERGED: (
-        "The search stopped short of a minimum. Give Descent more `steps` or another `optimizer`, "
-        "or use the default search."
-    ),
+    Status.NOT_CONVERGED: "An iteration stopped before it settled. Print the fit for a remedy.",
     Status.NO_FINITE_SCORE: (
         "The criterion is infinite at every value tried, so the smoothest fit was taken. "
         "Use more data or another `criterion`."

@@ -17,12 +17,14 @@ from jaxsmooth.engines.penalized import summed
 from jaxsmooth.inputs.arrays import is_traced, read_smoother
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
+from jaxsmooth.inputs.reservoir import Reservoir
 from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.options import read_options, require_one_curve
+from jaxsmooth.programs import compiled
 from jaxsmooth.progress import progress_bar
 from jaxsmooth.reporting import require_a_fit, warn
 from jaxsmooth.result import Fit
-from jaxsmooth.seam import Smoother
+from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Grid, Scan
 from jaxsmooth.summary import advise
 from jaxsmooth.trees import pytree, static
@@ -40,6 +42,7 @@ class Sums:
     origin: Any = None  # the rest is None if there are no rows
     blank: Any = None
     moments: Any = None
+    sample: Reservoir | None = None  # for a spline: rows on which to check that its basis is fine enough
     labels: Labels = static(default=UNLABELLED)
 
     @property
@@ -64,7 +67,13 @@ class Sums:
         self._check_basis()
         other._check_basis()
         moved = summed.move_origin(other.moments, other.blank, self.blank, self.origin)
-        return dataclasses.replace(self, moments=_add(self.blank, self.moments, moved))
+        return self._with(moved, other.sample)
+
+    def _with(self, moments: summed.Moments, sample: Any) -> "Sums":
+        """These sums and more, on the same basis."""
+        if self.moments is not None:
+            moments, sample = _add(self.blank, self.moments, moments), sample and sample.merged(self.sample)
+        return dataclasses.replace(self, moments=moments, sample=sample)
 
     def _check_basis(self) -> None:
         """Raise if the sums come from a machine whose factorisations chose other coordinates."""
@@ -93,7 +102,7 @@ def _alike(first: Any, second: Any, tolerance: float = 0) -> bool:
     return structure == other_structure and (is_traced((first, second)) or all(map(close, ours, theirs)))
 
 
-@jax.jit
+@compiled()
 def _add(blank: summed.Blank, first: summed.Moments, second: summed.Moments) -> summed.Moments:
     return summed.combine(blank, jax.tree.map(lambda *leaves: jnp.stack(leaves), first, second))
 
@@ -126,9 +135,9 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
                 require_a_fit(blank.status, blank)
                 total = dataclasses.replace(total, origin=origin, blank=blank, labels=labels or UNLABELLED)
             part = summed.summarize(blank, *jax.device_put((x, y, weights)))
+            sample = Reservoir.of(x, y, weights) if blank.basis.variables else None
             bar.update(total.n - bar.n)  # this also waits for the last block, so few are held at once
-            moments = part if total.moments is None else _add(blank, total.moments, part)
-            total = dataclasses.replace(total, moments=moments)
+            total = total._with(part, sample)
     return total + ready
 
 
@@ -165,10 +174,17 @@ def fit_stream(
             "A generator that has been read once gives nothing more, so make a new one."
         )
     problem = summed.problem_of(sums.blank, sums.moments)
-    choice = core.choose(problem, tuning.search, tuning.criterion)
+    choice = core.choose(_on_sample(problem, sums.sample), tuning.search, tuning.criterion)
     require_a_fit(choice.status, problem)
     result = Fit(
         problem=problem, choice=choice, layout=NoRows(size=2), method=tuning.method, labels=sums.labels
     )
     warn(result.status, message=partial(advise, result))
     return result
+
+
+def _on_sample(problem: Problem, sample: Reservoir | None) -> Problem:
+    if sample is None:
+        return problem
+    design = dataclasses.replace(problem.design, x=sample.x, weights=sample.weights)
+    return dataclasses.replace(problem, design=design, y=sample.y)

@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxsmooth.inputs import sharded
 from jaxsmooth.inputs.arrays import is_traced
-from jaxsmooth.seam import Problem
+from jaxsmooth.robust import UNSETTLED
+from jaxsmooth.seam.problem import CLEAR_MISFIT
 from jaxsmooth.status import Status
 
 if TYPE_CHECKING:
@@ -48,16 +49,15 @@ def summary(fit: "Fit") -> str:
 
 
 def advise(fit: "Fit", status: Status) -> str:
-    """The message of a status, with any terms that it is about."""
-    if status != Status.BASIS_TOO_SMALL or not fit.problem.smoother.term_columns:
+    """The message of a status, with the remedy that suits this fit and any terms that it is about."""
+    if status == Status.NOT_CONVERGED:
+        settled = fit.notes.settled is None or np.all(fit.notes.settled)
+        return fit.method.shortfall if settled else UNSETTLED
+    if status != Status.BASIS_TOO_SMALL or fit.choice.misfits is None:
         return status.message
-    advice = map(sharded.everywhere, fit._read(_term_advice))
-    found = [j for j, codes in enumerate(advice) if np.any(np.equal(codes, status))]
+    clear = np.asarray(sharded.everywhere(fit.choice.misfits)) > CLEAR_MISFIT
+    found = [j for j, own in enumerate(fit.problem.smoother.term_columns) if clear[..., np.ravel(own)].any()]
     return status.message + f" This concerns `terms` {found}." * bool(found)
-
-
-def _term_advice(problem: Problem, value: Array) -> list[Array]:
-    return [term.advice(value) for term in problem.frozen().terms()]
 
 
 def _span(values: ArrayLike, style: str = ".4g") -> str:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import core, kernels
-from jaxsmooth.checks import require, require_count, require_pair, require_x64
+from jaxsmooth.checks import MAX_DEGREE, require, require_count, require_pair, require_x64
 from jaxsmooth.fitting import fit
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.points import read_points
@@ -168,7 +168,7 @@ def _read_sigma2(sigma2: ArrayLike) -> Array:
 
 
 def _derivative(function: Function, order: int) -> Function:
-    require_count(order, "deriv", 0)
+    require_count(order, "deriv", 0, MAX_DEGREE)
 
     def derivative(x: Array) -> Array:
         return jnp.asarray(function(x), float)

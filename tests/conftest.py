@@ -4,13 +4,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Compilation is most of the suite's time. These flags change the machine code, not the algorithms.
+# To test the code that users get, set XLA_FLAGS, even to nothing.
 FLAGS = [
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
     *["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10."),
 ]
-os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, and starve the other workers
 os.environ["MPLBACKEND"] = "Agg"
 

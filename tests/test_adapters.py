@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -44,6 +45,32 @@ def test_dask_stays_lazy_and_an_empty_block_is_nan(field):
     assert found[1].isnull().all()
 
 
+def test_dask_can_work_in_other_processes(field):
+    found = js.xarray.smooth(field[:1].chunk(), "time").compute(scheduler="processes", num_workers=1)
+    assert_allclose(found, js.xarray.smooth(field[:1], "time"))
+
+
+def test_cftime_dates_count_days_in_their_own_calendar():
+    time = xr.date_range("1850-01-01", periods=len(Y), freq="MS", calendar="360_day", use_cftime=True)
+    slopes = js.xarray.smooth(xr.DataArray(Y, {"time": time}), "time", deriv=1)
+    days = 30 * np.arange(len(Y))
+    assert_allclose(slopes, js.fit(days, Y).predict(days, deriv=1), atol=1e-6)
+
+
+def test_data_arrays_are_never_paired_by_position():
+    x, y = (xr.DataArray(values, {"id": np.arange(len(X))}) for values in (X, Y))
+    assert_allclose(js.fit(x, y).fitted, js.fit(X, Y).fitted)
+    with pytest.raises(ValueError, match="indexes of `x` and `y` disagree"):
+        js.fit(x, y[::-1])
+    with pytest.raises(ValueError, match="disagree"):
+        js.fit(x.to_series(), y[::-1])
+    curves = y.expand_dims(site=["a", "b"])
+    with pytest.raises(ValueError, match="`y` and `weights` disagree"):
+        js.fit(x, curves, weights=abs(curves)[::-1])
+    with pytest.raises(ValueError, match="transpose"):
+        js.fit(x, y.expand_dims(site=len(X)).T)
+
+
 def test_a_hopeless_block_is_nan_but_a_bad_argument_raises(field):
     series = field[0, :, 0]
     with pytest.warns(UserWarning, match="gave NaN"):
@@ -79,3 +106,15 @@ def test_the_regressor_takes_dates_and_leaves_out_redundant_features():
     assert_allclose(model.predict(frame.astype({"day": "M8[ns]"})), js.fit(DATES, Y).fitted, atol=1e-9)
     with pytest.raises(TypeError, match="x held dates"):
         model.predict(frame.assign(day=X))
+
+
+def test_a_category_is_not_a_number():
+    frame = pd.DataFrame({"x": X, "site": pd.Categorical(np.arange(len(X)) % 3)})
+    for call in (
+        lambda: js.fit(frame, Y, js.Additive([js.PSpline(), js.Linear()])),
+        lambda: js.fit(X, frame["site"]),
+        lambda: js.fit(pa.array(np.arange(len(X))).dictionary_encode(), Y),
+        lambda: SmoothingRegressor().fit(frame, Y),
+    ):
+        with pytest.raises(TypeError, match="is categorical"):
+            call()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
@@ -22,7 +21,6 @@ X, OTHER = np.sort(RNG.uniform(size=N)), RNG.uniform(size=N)
 Y = np.where(np.arange(N) % 50, np.sin(6 * X) + RNG.normal(size=N), np.nan)
 W = RNG.uniform(0.5, 2, N)
 SPLINE = js.PSpline(knots=np.arange(1, 9) / 9, bounds=(0, 1))
-pytestmark = pytest.mark.filterwarnings("ignore:.*over 80%")
 
 
 def spread(array):
@@ -44,6 +42,15 @@ def test_spread_rows_equal_the_fit_in_memory():
     assert_allclose(given.fitted, expected.fitted, atol=1e-9, rtol=0)
     assert_allclose(given.cv, expected.cv, rtol=1e-9)
     assert given.problem.y.sharding.spec == given.fitted.sharding.spec == PartitionSpec("devices")
+
+
+def test_spread_rows_keep_their_bands_and_the_guard_against_repeated_rows():
+    y = Y * np.exp(2 * X)
+    spread_band, band = (js.fit(*data, SPLINE).band(X[::999]) for data in [(spread(X), spread(y)), (X, y)])
+    assert_allclose(spread_band, band, atol=1e-6)
+    x, y = np.tile(X[1::2500], 2500), np.tile(Y[1::2500], 2500)
+    fits = [js.fit(spread(x), spread(y), SPLINE), js.fit_stream([(x, y)], SPLINE), js.fit(x, y, SPLINE)]
+    assert_allclose([fit.df for fit in fits], 0.9 * 8, rtol=1e-6)
 
 
 def test_no_rows_are_gathered():

@@ -119,6 +119,15 @@ def test_outliers_drive_neither_the_curve_nor_its_smoothness():
     assert_allclose(js.fit(x, spoiled, weights=fit.weights).fitted, fit.fitted, atol=1e-12)
 
 
+def test_robust_says_whether_its_weights_settled(monkeypatch):
+    curves = np.sin(6 * X) + 0.2 * np.random.default_rng(0).standard_t(2, (20, len(X)))
+    assert js.fit(X, curves, js.Polynomial(degree=5), errors=js.Robust()).converged.all()
+    monkeypatch.setattr("jaxsmooth.robust._MAX_STEPS", 1)
+    with pytest.warns(UserWarning, match="weights of Robust.. did not settle"):
+        fit = js.fit(X, curves[0], js.Polynomial(degree=5, max_degree=7), errors=js.Robust())
+    assert not fit.converged
+
+
 def test_robust_batches_under_jit_match_single_curves():
     curves, smoother = np.stack([np.where(np.arange(len(Y)) == 3, 9, Y), Y]), js.Polynomial(degree=5)
     batch = jax.jit(js.fit)(X, curves, smoother, errors=js.Robust())

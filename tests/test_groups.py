@@ -1,5 +1,8 @@
 """Groups and shared smoothing, against single fits and the dense definitions."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -34,7 +37,6 @@ def test_each_group_gets_the_fit_that_it_gets_alone():
         assert_allclose(fits.value[j], alone.smoother.lam, rtol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*over 80%")
 @pytest.mark.parametrize("criterion", ["gcv", "reml"])
 def test_shared_groups_minimise_the_score_of_the_whole_table(criterion, monkeypatch):
     monkeypatch.setattr("jaxsmooth.inputs.groups._SPARE_ROWS", 0)  # so that they form two batches
@@ -112,3 +114,13 @@ def test_shared_groups_lower_for_cuda():
         return js.fit_groups(x, y, GROUPS, js.PSpline(knots=4), shared=True).fitted
 
     assert jax.export.export(jax.jit(fitted), platforms=["cuda"])(X, Y).platforms == ("cuda",)
+
+
+def test_the_progress_bar_leaves_multiprocessing_alone():
+    script = """
+import multiprocessing
+from jaxsmooth.progress import progress_bar
+progress_bar("rows").close()
+assert multiprocessing.get_start_method(allow_none=True) is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

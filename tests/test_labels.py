@@ -277,3 +277,32 @@ for use in (fit.plot, fit.to_frame, *adapters):
     run = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(fit), capture_output=True)
     expected = [str(float(fit.choice.value)), "plot", "pandas", "xarray", "sklearn"]
     assert run.stdout.decode().split() == expected, run.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda ids: pd.Series(ids, dtype="Int64"),
+        lambda ids: pd.Series(ids, dtype="Int64").astype("category"),
+        lambda ids: pd.DataFrame({"id": pd.array(ids, dtype="int64[pyarrow]")}),
+        pl.Series,
+    ],
+)
+def test_large_group_numbers_stay_exact_beside_a_missing_one(column):
+    x, y = js.datasets.mcycle()
+    ids = column([None] + [2**60 + i % 3 for i in range(1, len(x))])
+    assert list(js.fit_groups(x, y, ids)) == [2**60, 2**60 + 1, 2**60 + 2]
+
+
+def test_large_integers_as_x_are_not_rounded_beside_a_missing_one():
+    with pytest.raises(ValueError, match="Subtract its first value"):
+        js.fit(pd.Series([None, *range(2**60, 2**60 + 999)], dtype="Int64"), np.arange(1000))
+
+
+@pytest.mark.parametrize("column", [pl.Series, pd.to_datetime, list])
+def test_a_date_of_any_kind_finds_its_group(column):
+    (x, y), day = js.datasets.mcycle(), dt.date(2024, 3, 2)
+    fits = js.fit_groups(x, y, column([day.replace(day=1 + i % 3) for i in range(len(x))]))
+    for label in (day, dt.datetime(2024, 3, 2), pd.Timestamp(day), np.datetime64(day, "ns")):
+        assert fits[label].df == fits.df[1]
+    assert day.replace(day=9) not in fits

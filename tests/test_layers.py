@@ -15,7 +15,7 @@ LAYERS = [
     "__init__",
     "plot sklearn xarray tables datasets",
     "fitting groups streams sampling theory plugin",
-    "error_models options preparing reporting scores result summary terms views",
+    "error_models growth options preparing reporting scores result summary terms views",
     "core pooling spread robust",
     "inference",
     "search criteria",
@@ -24,7 +24,8 @@ LAYERS = [
     "engines",
     "dense basis penalty kernels",
     "seam",
-    "checks trees loops levels numerics status derivatives devices linalg optional progress",
+    "checks trees loops levels numerics status derivatives devices distinct linalg"
+    " optional programs progress",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -182,6 +182,30 @@ def test_a_scan_goes_past_df_500_when_it_must():
     assert np.std(fit.fitted - np.sin(700 * x)) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("smoother", "n", "better"),
+    [(js.LocalPolynomial(), 4000, 2e-4), (js.Regressogram(), 8000, 2500)],
+    ids=repr,
+)
+def test_a_fast_cycle_is_found_beyond_the_minimum_for_the_trend(smoother, n, better):
+    x = np.arange(n) / n
+    y = np.sin(6 * x) + np.sin(2 * np.pi * 600 * x) + 0.1 * np.random.default_rng(0).normal(size=n)
+    assert js.fit(x, y, smoother).aicc <= js.aicc(js.prepare(x, y, smoother), better) < np.log(0.5) + 1
+
+
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**16), cycles=st.floats(0.3, 6), noise=st.sampled_from([0.05, 0.3, 1]))
+@pytest.mark.parametrize(("kernel", "criterion"), [("epanechnikov", "cv"), ("triangular", "gcv")])
+def test_the_search_finds_the_lowest_of_many_dips(kernel, criterion, seed, cycles, noise):
+    rng = np.random.default_rng(seed)
+    x = rng.beta(1, rng.choice([1, 4]), size=30)
+    y, smoother = np.sin(6 * cycles * x) + noise * rng.normal(size=len(x)), js.LocalPolynomial(kernel=kernel)
+    fit = js.fit(x, y, smoother, criterion=criterion)
+    values = np.geomspace(np.min(fit.path.values), np.max(fit.path.values), 2000)
+    scores = getattr(js, criterion)(js.prepare(x, y, smoother), values)
+    assert getattr(fit, criterion) <= np.min(scores) * (1 + 1e-4)
+
+
 def test_an_exact_line_takes_the_smoothest_fit():
     x = large()[0]
     fit = js.fit(x, 3 * x + 1, js.LocalPolynomial())

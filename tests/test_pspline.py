@@ -91,7 +91,6 @@ def test_reml_is_its_definition():
     assert_allclose(fit.coef, coef, atol=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore:The fit uses over")
 def test_gradients_in_the_users_basis_and_penalty_survive_repeated_eigenvalues():
     basis, root = np.linalg.qr(np.asarray(cosines(X)))[0], np.eye(14)[2:]
 
@@ -105,9 +104,16 @@ def test_gradients_in_the_users_basis_and_penalty_survive_repeated_eigenvalues()
     assert_allclose(sum(map(jnp.vdot, gradients, moves)), (ahead - behind) / 2e-5, rtol=1e-5)
 
 
-def test_a_basis_that_is_too_small_warns():
-    x, _, _ = sample(250)
-    with pytest.warns(UserWarning, match="knots"):
-        fit = js.fit(x, np.sin(70 * x), js.PSpline())
-    assert fit.status == js.Status.BASIS_TOO_SMALL
-    assert fit.converged
+def test_a_fitted_smoother_serves_rows_that_leave_intervals_empty():
+    x, y, _ = sample(200)
+    whole, early = js.fit(x, y, js.PSpline()).smoother, x < 0.8
+    fit = js.fit(x[early], y[early], whole)
+    assert_allclose(fit.fitted, dense_pspline(x[early], whole, None) @ y[early], atol=1e-9)
+    assert fit.problem.df_limits()[1] == np.linalg.matrix_rank(
+        js.basis.bspline(x[early], whole.knots, whole.bounds)
+    )
+
+
+def test_data_that_huddle_inside_one_interval_keep_their_cubic():
+    fit = js.fit(4.2 + X / 300, Y, js.PSpline(lam=0, knots=np.arange(1.0, 10), bounds=(0, 10)))
+    assert_allclose(fit.fitted, np.polyval(np.polyfit(X, Y, 3), X), atol=1e-3)

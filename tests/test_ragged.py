@@ -11,7 +11,7 @@ from jaxsmooth.engines.penalized.banded import BandedProblem
 RNG = np.random.default_rng(0)
 X = np.sort(RNG.uniform(size=120))
 X[60:100] = X[60] + 1e-9 * np.arange(40)  # a curve that keeps these has nearly tied knots
-pytestmark = pytest.mark.filterwarnings("ignore:.*over 80%", "ignore:.*gave NaN")
+pytestmark = pytest.mark.filterwarnings("ignore:.*gave NaN")
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,6 @@ def test_the_posterior_of_lam_matches_numerical_integration():
     assert stats.kstest(draws, lambda value: np.interp(value, t, cdf / cdf[-1])).statistic < 0.012
 
 
-@pytest.mark.filterwarnings("ignore:The fit uses over")
 def test_simulation_based_calibration():
     """The truth, drawn from the prior, must have a uniform rank among the posterior's draws."""
     rng, prior = np.random.default_rng(0), js.Prior(sigma2_shape=4.0, sigma2_scale=3.0)

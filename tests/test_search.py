@@ -43,6 +43,21 @@ def test_a_descent_that_stops_short_says_so():
     assert not fit.converged
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"search": js.Descent(optax.adam(optax.exponential_decay(0.1, 1, 0.9)), start=1000.0)},
+        {"search": js.Descent(ADAM, start=1000.0), "criterion": lambda p, lam: 1e-25 * js.gcv(p, lam)},
+    ],
+    ids=["decaying steps", "tiny units"],
+)
+def test_a_stalled_descent_has_not_converged(options):
+    with pytest.warns(UserWarning, match="die away"):
+        fit = js.fit(X, Y, js.PSpline(), **options)
+    assert fit.smoother.lam > 100
+    assert not fit.converged
+
+
 def test_a_criterion_may_be_any_function_with_parameters_of_its_own():
     @jax.jit
     @jax.value_and_grad

@@ -159,8 +159,7 @@ def test_a_periodic_fit_matches_mgcv():
     steps = np.arange(1, 41)
     x = steps * 0.618 % 1 * 3 - 1
     y = np.sin(2 * np.pi * x) + np.cos(17 * steps) / 3
-    with pytest.warns(UserWarning, match="knots"):
-        fit = js.fit(x, y, js.PSpline(period=1, knots=[0.1, 0.25, 0.3, 0.55, 0.7, 0.9]))
+    fit = js.fit(x, y, js.PSpline(period=1, knots=[0.1, 0.25, 0.3, 0.55, 0.7, 0.9]))
     assert_allclose([fit.smoother.lam, fit.df], [5.298625311e-6, 6.9342632038], rtol=1e-5)
     assert_allclose(fit.predict([0.05, 0.4, 0.95]), [0.6335617875, 0.5744843262, -0.1139788464], atol=1e-6)
 
@@ -245,12 +244,6 @@ def test_the_search_finds_the_best_of_a_fine_grid(seed):
     assert fit.converged
     assert fit.reml <= grid.reml + 1e-6
     assert_allclose(grid.reml, grid.path.scores.min())
-
-
-def test_the_term_that_needs_more_knots_is_named():
-    with pytest.warns(UserWarning, match=r"`terms` \[1\]"):
-        fit = js.fit(X[:, :2], X[:, 0] + np.sin(20 * X[:, 1]) + 0.1 * W, PAIR)
-    assert fit.terms[0].df < 0.8 * 12 - 1 < fit.terms[1].df
 
 
 def curve_and_line():

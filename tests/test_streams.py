@@ -27,7 +27,6 @@ MODELS = {
     "Additive": (js.Additive([SPLINE, js.Linear()]), np.column_stack([X, TIME])),
     "Tensor": (js.Tensor([SMALL, SMALL]), np.column_stack([X, OTHER])),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:The fit uses over 80%")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import kernels
-from jaxsmooth.checks import definition, require_count, require_matrix_size
+from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_matrix_size
 from jaxsmooth.dense.scores import weights_or_ones
 from jaxsmooth.levels import distinct_levels
 
@@ -25,7 +25,7 @@ def local_polynomial(
     X holds the powers of xᵢ − t, W the weights wᵢK((xᵢ − t)/h), and k is `deriv`. A window with too
     few distinct x uses the highest degree that it supports. A row is NaN where that is below k.
     """
-    require_count(degree, "degree", 0)
+    require_count(degree, "degree", 0, MAX_DEGREE)
     require_count(deriv, "deriv", 0)
     if deriv > degree:
         raise ValueError(f"`deriv` is {deriv}, above the degree. Use `degree={deriv}` or more.")

@@ -6,10 +6,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsmooth import linalg
-from jaxsmooth.checks import definition
+from jaxsmooth.checks import definition, require_count
 from jaxsmooth.dense.local import arrays
 from jaxsmooth.kernels import edge_tolerance
 from jaxsmooth.levels import distinct_levels
+
+MAX_POLYNOMIAL_DEGREE = 100
+
+
+def require_max_degree(max_degree: int) -> None:
+    require_count(max_degree, "max_degree", 0, MAX_POLYNOMIAL_DEGREE, "Use a spline for more df.")
 
 
 @definition("max_degree")
@@ -25,6 +31,7 @@ def polynomial(
     B holds Chebyshev's polynomials over the range of x. L is NaN unless the degree is a whole number,
     at most `max_degree` and below the number of distinct x.
     """
+    require_max_degree(max_degree)
     x, weights, targets = arrays(x, weights, x_new)
     distinct, count = distinct_levels(x, weights > 0)
     low, high = jax.lax.stop_gradient((distinct[0], distinct[count - 1]))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.dense.projection import bin_index
-from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
+from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
 from jaxsmooth.seam.problem import left_out
@@ -91,6 +91,9 @@ class BinsProblem(Problem):
 
     def log_span(self) -> tuple[Array, Array]:
         return jnp.log(self._count_for(smallest_gap(self.design))), jnp.zeros(())
+
+    def detail_df(self) -> Array:
+        return detail_df(self.design.x, self.y - self.response, self._weights)
 
     def candidates(self, most_df: Array) -> Array:
         """Every count up to half the scan's size, then geometric steps."""

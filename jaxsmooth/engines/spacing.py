@@ -2,9 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design
+
+_FEWEST_RUNS = 128  # coarser detail is within any first scan
 
 
 def offset_of(y: Array, weights: Array) -> Array:
@@ -38,3 +42,37 @@ def width_for_df(design: Design, df: Array) -> Array:
 
     start = (jnp.array(jnp.inf), jnp.sum(gaps) / wanted)
     return jax.lax.while_loop(lambda state: state[1] < 0.99 * state[0], newton, start)[1]
+
+
+def detail_df(x: Array, y: Array, weights: Array) -> Array:
+    """A df that would resolve the finest detail in y along an ascending x, or 0 if there is only noise.
+
+    For runs of 1, 2, 4, … rows, it measures how far each run's mean lies from the chord between its
+    neighbours. Independent noise gives every length of run the same mean square, and detail raises it.
+    """
+    scales = [jnp.stack([weights, weights * (x - x[0]), weights * y])]
+    while scales[-1].shape[1] >= 2 * _FEWEST_RUNS:
+        even = jnp.pad(scales[-1], ((0, 0), (0, scales[-1].shape[1] % 2)))
+        scales.append(even[:, ::2] + even[:, 1::2])
+
+    def chords(runs: Array) -> tuple[Array, Array]:
+        w, x, y = (
+            [part[:-2], part[1:-1], part[2:]]
+            for part in (runs[0], ratio(runs[1], runs[0]), ratio(runs[2], runs[0]))
+        )
+        share = jnp.where(x[2] > x[0], jnp.clip(ratio(x[2] - x[1], x[2] - x[0]), 0, 1), 0.5)
+        miss = share * y[0] + (1 - share) * y[2] - y[1]
+        variance = ratio(share**2, w[0]) + ratio(1.0, w[1]) + ratio((1 - share) ** 2, w[2])
+        full = (w[0] > 0) & (w[1] > 0) & (w[2] > 0)
+        return jnp.where(full, ratio(miss**2, variance), 0), full * 1.0
+
+    # One pass serves all the scales, with an empty run between each and the next.
+    joined = jnp.hstack([jnp.pad(runs, ((0, 0), (1, 1))) for runs in scales])
+    starts = np.cumsum([runs.shape[1] + 2 for runs in scales])[:-1]
+    terms = jnp.stack(chords(joined))
+    squares, counts = jnp.stack([part.sum(axis=1) for part in jnp.split(terms, starts, axis=1)], axis=1)
+    # Four standard errors of the log of a mean square, whose terms overlap.
+    means, doubt = ratio(squares, counts), jnp.exp(ratio(8.0, jnp.sqrt(counts)))
+    noise = jnp.min(means * doubt, where=counts > 0, initial=jnp.inf)
+    runs = jnp.sum(weights > 0) / 2.0 ** np.arange(len(scales))
+    return jnp.max(8 * runs, where=means > noise * doubt, initial=0)

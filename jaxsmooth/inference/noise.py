@@ -43,7 +43,7 @@ class Noise(NamedTuple):
 
 def estimate_noise(problem: Problem, value: Array, varying: bool) -> Noise:
     """The noise function. It is constant if the errors are modelled, or x is a bare basis matrix."""
-    design = problem.design
+    design = problem.design.with_own_levels()
     if not (varying and design.levels.size and design.plain_errors):
         return Noise(*jnp.zeros((3, 0, _BINS)))
     residuals = problem.y - problem.fitted(value)

@@ -4,6 +4,7 @@ The model is y = f + ε, with Var εᵢ = σ²/wᵢ and a prior on f proportiona
 Given λ, σ² is inverse-gamma. Integrating it out too leaves a density in the one number t = log λ.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.loops import map_blocks
+from jaxsmooth.programs import as_partial, snapshot
 from jaxsmooth.seam import Problem, Totals
 from jaxsmooth.search.limits import log_range
-from jaxsmooth.trees import pytree, static, traced
+from jaxsmooth.trees import pytree, traced
 
 _CELLS = 71
 
@@ -31,9 +33,19 @@ class Prior:
             would leave. So the prior is 1/σ² in effect, wherever the data can tell.
     """
 
-    df: Callable[[Array], Array] | None = static(default=None)
+    df: Callable[[Array], Array] | None = None
     sigma2_shape: Any = traced(default=1e-3, ndim=0)
     sigma2_scale: Any = traced(default=None, ndim=0)
+
+    def __post_init__(self) -> None:
+        if callable(self.df):
+            object.__setattr__(self, "df", as_partial(self.df))
+
+    def current(self) -> "Prior":
+        """The prior for a compiled sampler, with the values that its density captures now."""
+        if self.df is None:
+            return self
+        return dataclasses.replace(self, df=snapshot(as_partial(self.df), jax.ShapeDtypeStruct((), float)))
 
     def sigma2_given(self, problem: Problem, totals: Totals) -> tuple[Array, Array]:
         """The shape and scale of σ²'s posterior at one λ."""

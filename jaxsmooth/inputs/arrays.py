@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.checks import require
-from jaxsmooth.inputs.dates import is_missing, is_time
+from jaxsmooth.inputs.dates import is_missing, is_pandas, is_time
 from jaxsmooth.inputs.sharded import is_spread, with_auto_axes
 from jaxsmooth.seam import Smoother
 from jaxsmooth.trees import map_fields
@@ -33,6 +33,8 @@ def namespace(tree: Any) -> ModuleType:
 def as_floats(values: Any, name: str) -> Any:
     """Real numbers as float64, with NaN for None and masked entries. It may share the caller's memory."""
     parts = values if isinstance(values, list | tuple) and len(values) <= 64 else [values]
+    for part in parts:
+        refuse_categories(part, name)
     if any(isinstance(part, jax.core.Tracer) for part in parts):
         array: Any = with_auto_axes(jnp.asarray(values))
     elif is_spread(values):
@@ -49,6 +51,29 @@ def as_floats(values: Any, name: str) -> Any:
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must hold real numbers. Convert it first: {error}") from error
     return array if stays_on_device(array) else np.asarray(np.ma.filled(array, np.nan))
+
+
+def refuse_categories(column: Any, name: str) -> None:
+    """Raise for a categorical column of pandas or Arrow, whose labels NumPy would read as numbers."""
+    dtype = getattr(column, "dtype", None)
+    arrow_type = getattr(dtype, "pyarrow_dtype", getattr(column, "type", None))
+    if is_pandas(dtype, "CategoricalDtype") or hasattr(arrow_type, "index_type"):
+        raise TypeError(
+            f"`{name}` is categorical, and its labels are not measurements. Give each column of "
+            "pandas.get_dummies(…, drop_first=True) a Linear() term, or fit each category with fit_groups. "
+            "If the labels are true numbers, use .astype(float)."
+        )
+
+
+def as_exact(column: Any) -> np.ndarray:
+    """A column as an array. Beside a missing value NumPy would round integers, so they stay objects."""
+    array = np.asanyarray(column)
+    if array.dtype.kind != "f" or not np.isnan(array).any():
+        return array
+    if hasattr(column, "columns") and array.shape[1:] == (1,):
+        column = column[column.columns[0]]
+    listed = getattr(column, "to_pylist", None) or getattr(column, "to_list", None)
+    return np.array(listed(), object) if listed else array
 
 
 def _without_objects(array: Any, name: str) -> Any:

@@ -1,6 +1,6 @@
 """Rows as the core takes them: finite, padded, perhaps sorted, with weight 0 where anything is missing."""
 
-from functools import partial
+import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsmooth.distinct import count_distinct, row_keys
 from jaxsmooth.inputs.arrays import as_batch, stays_on_device
-from jaxsmooth.inputs.distinct import count_distinct, row_keys
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.inputs.observations import check_rows, refuse_bad_weights, refuse_infinite
 from jaxsmooth.levels import sorted_levels
 from jaxsmooth.loops import when
+from jaxsmooth.programs import compiled
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import with_axes
@@ -26,19 +27,19 @@ class Data(NamedTuple):
     status: Any
 
 
-def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, batch_ndim: int) -> tuple[Data, Layout]:
-    """The core's data, in which every array has `batch_ndim` leading axes."""
+def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, shape: tuple[int, ...]) -> tuple[Data, Layout]:
+    """The core's data, in which every array has the leading axes of a batch of this shape."""
     if stays_on_device((x, y, weights)):
         check_rows(x, y, weights)
-        return arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
+        return arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, len(shape))
     refuse_bad_weights(weights)
-    return _arrange_on_host(x, y, weights, smoother.sorts, smoother.by_column, batch_ndim)
+    return _arrange_on_host(x, y, weights, smoother.sorts, smoother.by_column, shape)
 
 
 def _arrange_on_host(
-    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
+    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, shape: tuple[int, ...]
 ) -> tuple[Data, Layout]:
-    n, given_x, observed = len(x), x, None
+    n, given_x, observed, batch_ndim = len(x), x, None, len(shape)
     x, known = known_rows(np, x)
     weighted, finite = weights is not None, np.isfinite(y)
     live = known if weights is None else known & (weights > 0)
@@ -49,7 +50,7 @@ def _arrange_on_host(
     weights = as_batch(live if weights is None else weights, 1, batch_ndim)
     live = weights > 0 if weighted else weights
 
-    size = n if batch_ndim else padded_size(n)
+    size = padded_size(n, math.prod(shape))
     order = position = None
     if sort and np.any(x[1:] < x[:-1]):
         order, position = np.argsort(x), np.empty(n, np.int32)
@@ -111,7 +112,7 @@ def screen(x: Any, y: Any, weights: Any, batch_ndim: int) -> tuple:
     return observed, jnp.where(live, y, 0), jnp.where(live, weights, 0), known, status
 
 
-@partial(jax.jit, static_argnames=("sort", "by_column", "batch_ndim"))
+@compiled("sort", "by_column", "batch_ndim")
 def arrange_traced(
     x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
 ) -> tuple[Data, Layout]:

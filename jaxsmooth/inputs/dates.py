@@ -68,7 +68,7 @@ def _from_objects(array: np.ndarray, name: str) -> Times | None:
     items = np.asarray(array)[known]
     if not len(items) or not is_time(items[0]):
         return None
-    scalars = [_scalar(item) for item in items]
+    scalars = [numpy_time(item) for item in items]
     for item, scalar in zip(items, scalars, strict=True):
         if type(scalar) is not type(scalars[0]):
             raise TypeError(f"`{name}` mixes {items[0]!r} with {item!r}. Give values of one kind.")
@@ -78,7 +78,8 @@ def _from_objects(array: np.ndarray, name: str) -> Times | None:
     return Times(times, getattr(items[0], "tzinfo", None))
 
 
-def _scalar(item: Any) -> Any:
+def numpy_time(item: Any) -> Any:
+    """A date as a datetime64 in UTC, or a duration as a timedelta64."""
     if is_pandas(item, "Period"):
         item = item.to_timestamp()
     if is_pandas(item, "Timestamp", "Timedelta"):

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsmooth.inputs.arrays import as_floats, namespace
+from jaxsmooth.inputs.alignment import require_aligned
+from jaxsmooth.inputs.arrays import as_exact, as_floats, namespace, refuse_categories
 from jaxsmooth.inputs.dates import find_times, is_pandas, to_days
 from jaxsmooth.inputs.labels import UNLABELLED, Labels, Variable
 
@@ -41,29 +42,6 @@ def _is_plain(values: Any) -> bool:
     return values is None or (isinstance(values, np.ndarray | jax.Array) and values.dtype.kind == "f")
 
 
-def require_aligned(**arguments: Any) -> None:
-    """Raise unless all the pandas arguments have one index."""
-    indexes = [
-        (name, part.index)
-        for name, values in arguments.items()
-        for part in (values if isinstance(values, list | tuple) and _has_index(*values[:1]) else [values])
-        if _has_index(part)
-    ]
-    for name, index in indexes[1:]:
-        first_name, first = indexes[0]
-        if index.equals(first):
-            continue
-        pairs = enumerate(zip(first, index, strict=False))
-        detail = next(
-            (f"row {i} is {a!r} in one and {b!r} in the other" for i, (a, b) in pairs if str(a) != str(b)),
-            f"they have {len(first)} rows of {first.dtype} and {len(index)} of {index.dtype}",
-        )
-        raise ValueError(
-            f"The indexes of `{first_name}` and `{name}` disagree: {detail}. Take both from one frame, "
-            "match them with .align(), or pass .to_numpy() to pair them by position."
-        )
-
-
 def has_times(values: Any) -> bool:
     """Whether a frame or a NumPy array of dates or durations holds any."""
     if columns := _columns(values):
@@ -71,8 +49,9 @@ def has_times(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.kind in "mM"
 
 
-def _has_index(values: Any = None) -> bool:
-    return is_pandas(values, "Series", "DataFrame")
+def require_no_categories(frame: Any, name: str) -> None:
+    for column in _columns(frame):
+        refuse_categories(column, f"{name}[{name_of(column)!r}]")
 
 
 def _columns(values: Any) -> list:
@@ -128,11 +107,13 @@ def _read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
             _require_slight(days, lost, name)
         return days, Variable(name_of(values), times.kind, times.zone)
     array = as_floats(values, name)
-    if exact and isinstance(array, np.ndarray) and np.max(np.abs(array.flat[:1]), initial=0) > 2**53:
-        whole = np.asarray(values)
-        if whole.dtype.kind in "iu":
-            low = whole % 4096
-            _require_slight(array, low - (array - (whole - low)), name)
+    if exact and isinstance(array, np.ndarray) and array.size and not abs(array.flat[0]) <= 2**53:
+        known = ~np.isnan(array)
+        if known.any() and abs(array[known][0]) > 2**53:
+            whole = np.array(np.asarray(as_exact(values)).reshape(array.shape)[known].tolist())
+            if whole.dtype.kind in "iu":
+                low = whole % 4096
+                _require_slight(array[known], low - (array[known] - (whole - low)), name)
     return array, Variable(name_of(values))
 
 

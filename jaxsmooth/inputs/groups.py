@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import is_traced, namespace
+from jaxsmooth.inputs.arrays import as_exact, is_traced, namespace
 from jaxsmooth.inputs.data import Data, arrange_traced
-from jaxsmooth.inputs.dates import is_missing
+from jaxsmooth.inputs.dates import Times, is_missing, is_time, numpy_time, to_days
 from jaxsmooth.inputs.layout import Layout, padded_size
 from jaxsmooth.loops import block_length
+from jaxsmooth.programs import compiled
 from jaxsmooth.trees import per_row
 
 # Each width compiles afresh, which takes about as long as fitting this many more rows of padding.
@@ -26,7 +26,7 @@ def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
     if is_traced(groups):
         raise TypeError("`groups` is traced, but it decides the shapes. Close over it, as a NumPy array.")
     # NumPy would turn a list that mixes text with numbers or NaN into text, and tuples into columns.
-    array = np.fromiter(groups, object) if isinstance(groups, list | tuple) else np.asanyarray(groups)
+    array = np.fromiter(groups, object) if isinstance(groups, list | tuple) else as_exact(groups)
     if array.shape not in [(n,), (n, 1)]:
         raise ValueError(f"`groups` has shape {array.shape}, but `x` has {n} rows. Give one label for each.")
     known, array = ~np.ma.getmaskarray(array).ravel(), np.asarray(array).ravel()
@@ -44,6 +44,14 @@ def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
     if not labels:
         raise ValueError("Every label in `groups` is missing. Give each row the label of its group.")
     return labels, codes
+
+
+def label_key(label: Any) -> Any:
+    """What a group is looked up by. Equal dates from different libraries do not hash alike."""
+    if not is_time(label) or is_missing(label):
+        return label
+    time = numpy_time(label)
+    return time.dtype.kind, *(float(part) for part in to_days(Times(np.asarray(time))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +97,7 @@ def arrange_batch(
     return _arrange(x[batch.rows], y[batch.rows], weights, present, sort, by_column)
 
 
-@partial(jax.jit, static_argnames=("sort", "by_column"))
+@compiled("sort", "by_column")
 def _arrange(x: Any, y: Any, weights: Any, present: Any, sort: bool, by_column: bool) -> tuple[Data, Layout]:
     def one(x: Any, y: Any, weights: Any, present: Any) -> tuple[Data, Layout]:
         # Padding takes the largest x, so that it stays last in a sort.

@@ -43,9 +43,14 @@ class Layout:
         return jax.device_put(values)  # jnp.asarray would compile for each new size
 
 
-def padded_size(n: int) -> int:
-    """Each size compiles afresh, so there are few. A large one grows by less than a chunk."""
-    return next((size for size in (256, 1024, 2048, 4096) if n <= size), -(-n // 8192) * 8192)
+def padded_size(n: int, curves: int = 1) -> int:
+    """Each size compiles afresh, so there are few. The more curves share it, the less it may waste."""
+    size = next((size for size in (256, 1024, 2048, 4096) if n <= size), -(-n // 8192) * 8192)
+    if (size - n) * curves <= 2**16:
+        return size
+    # Eight sizes to each doubling, until cutting the results back to size would be a large part of the work.
+    step = 1 << max(n.bit_length() - 4, 0) if n * curves <= 2**22 else 1
+    return min(-(-n // step) * step, size)
 
 
 def aligned_empty(shape: Any) -> np.ndarray:

@@ -1,9 +1,7 @@
 """The criterion against the tuned value or df."""
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,10 +10,11 @@ from jaxsmooth import core, criteria
 from jaxsmooth.checks import require_name
 from jaxsmooth.options import read_criterion
 from jaxsmooth.plot.axes import name_axis, one_axes, plt, require_single
+from jaxsmooth.programs import compiled
 from jaxsmooth.result import Fit
 from jaxsmooth.seam import Problem
 from jaxsmooth.search.base import score_all
-from jaxsmooth.search.limits import log_range, most_df
+from jaxsmooth.search.limits import first_df, log_range, most_df
 from jaxsmooth.terms import Term
 
 _POINTS = 64
@@ -43,7 +42,7 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
         curves = [(values, scores)]
     elif found:
         lines = np.asarray(_lines(problem, chosen))
-        curves = [(line, np.asarray(_scores(problem, line, found))) for line in lines]
+        curves = [(line, np.asarray(_scores(problem, line, found.current(problem)))) for line in lines]
     else:
         curves, descended = [], True
     for j, (line, heights) in enumerate(curves):
@@ -87,12 +86,12 @@ def _show_dip(ax: Any, curves: list[np.ndarray], visited: np.ndarray) -> None:
         ax.set_ylim(least - 0.05 * (top - least), top + 0.05 * (top - least))
 
 
-@jax.jit
+@compiled()
 def _lines(problem: Problem, chosen: Array) -> Array:
     """For each tuned value, points along its range, with the others held at the choice."""
     if problem.smoother.stepwise:
         df = jnp.minimum(most_df(problem), problem.df_limits()[1])
-        return problem.candidates(jnp.minimum(df, problem.scan_plan.first_df))[None]
+        return problem.candidates(jnp.minimum(df, first_df(problem)))[None]
     rough, smooth = log_range(problem)
     values = jnp.exp(jnp.linspace(rough, smooth, _POINTS))
     if not problem.value_shape:
@@ -100,6 +99,6 @@ def _lines(problem: Problem, chosen: Array) -> Array:
     return jnp.where(np.eye(len(chosen), dtype=bool)[:, None], values[None], chosen[None, None])
 
 
-@partial(jax.jit, static_argnames="criterion")
+@compiled()
 def _scores(problem: Problem, values: Array, criterion: criteria.Criterion) -> Array:
     return score_all(problem, criterion, values)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.devices import Split
-from jaxsmooth.levels import count_levels
+from jaxsmooth.levels import count_levels, distinct_levels
 from jaxsmooth.trees import pytree, static
 
 
@@ -50,6 +50,14 @@ class Design:
         """Errors with σ² = 1."""
         normals = jax.random.normal(key, self.weights.shape)
         return normals / jnp.sqrt(jnp.where(self.weights > 0, self.weights, 1))
+
+    def with_own_levels(self) -> "Design":
+        """Rows that are spread over devices come with stand-in levels, since the true ones take a sort."""
+        if self.row_split is None or not self.levels.size:
+            return self
+        live = self.weights > 0
+        levels, counts = jax.vmap(distinct_levels, (1, None))(self.x.reshape(len(live), -1), live)
+        return dataclasses.replace(self, levels=levels.reshape(self.x.T.shape), level_count=jnp.max(counts))
 
     def of_column(self, x: Array, levels: Array) -> "Design":
         """The design of one column of a matrix x."""

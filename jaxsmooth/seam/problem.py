@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The ends of a search lie this close, in df, to the smoothest and the roughest possible fit.
 DF_MARGIN = 1e-3
+CLEAR_MISFIT = 4.5  # a standard normal score passes it in 3 of a million
 NO_ROWS = (
     "A streamed fit keeps no rows, so it has no `fitted`, `residuals`, `leverage`, `cv` or `matrix`. "
     "Call fit.predict on each chunk's x, or use `gcv`."
@@ -43,7 +44,10 @@ class ScanPlan(NamedTuple):
 
     size: int = 64  # the number of values
     step: float = math.inf  # it takes up to four times as many, to keep its log steps below this
-    first_df: float = math.inf  # it goes past this df only while its best value lies there
+    first_df: float = (
+        math.inf
+    )  # it goes past this df to reach `detail_df`, or while its best value lies at the end
+    kinked: bool = False  # whether the scores have kinks, and so many shallow dips
 
 
 class Totals(NamedTuple):
@@ -197,6 +201,10 @@ class Problem(ABC):
         rough, smooth = self.log_span()
         return (rough + smooth) / 2
 
+    def detail_df(self) -> Array:
+        """For a plan with a `first_df`: a df beyond which y shows no detail that a fit could gain by."""
+        return jnp.zeros(())
+
     def candidates(self, df: Array) -> Array:
         """For a `stepwise` smoother, a scan's values, from the smoothest fit to past this df."""
         rough, smooth = self.log_span()
@@ -222,6 +230,10 @@ class Problem(ABC):
     def advice(self, value: Array) -> Array:
         """A status that warns about a tuned value."""
         return flag(False, Status.OK)
+
+    def misfits(self) -> Array | None:
+        """For each column of x, a standard normal score that is large if the basis is too coarse along it."""
+        return None
 
     def objection(self, value: Array) -> Array:
         """A failure status for a value that the smoother admits, but these data do not."""

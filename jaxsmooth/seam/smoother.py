@@ -73,6 +73,10 @@ class Smoother(ABC):
         """For a sum of terms, each one's columns of x: an index, or a tuple of them."""
         return []
 
+    def finer(self, column: int, distinct: int) -> list[Self]:
+        """Ever finer bases along a column with so many distinct values, if the user left its size open."""
+        return []
+
     # Other routes to a problem, for large data.
 
     def prepare_alone(self, design: Design, y: Array) -> Problem | None:

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.loops import map_blocks
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.status import Status, flag
 
 # Scores that differ by less than this share are equal up to rounding.
 TIE = 1e-12
+TOLERANCE = 1e-6  # in the log value
 
 
 class Path(NamedTuple):
@@ -35,6 +36,7 @@ class Choice(NamedTuple):
     status: Array
     at_bound: Array
     path: Path
+    misfits: Array | None = None  # the problem's, where a criterion chose the value
 
     @classmethod
     def unsearched(cls, value: Array, status: Array) -> "Choice":
@@ -52,6 +54,10 @@ class Search(ABC):
     def width(self, problem: Problem) -> int:
         """The number of values that it scores side by side."""
         return problem.scan_plan.size
+
+    def path_length(self, smoother: Smoother) -> int:
+        """The number of values that it records for each curve, where the user sets that."""
+        return 1
 
 
 def score_all(problem: Problem, criterion: Criterion, values: Array) -> Array:

@@ -11,9 +11,9 @@ from jaxsmooth.criteria import CRITERIA, reml
 from jaxsmooth.loops import map_blocks
 from jaxsmooth.seam import Problem
 from jaxsmooth.seam.links import link, previous_rows
-from jaxsmooth.search.base import Search, ranked
+from jaxsmooth.search.base import TOLERANCE, Search, ranked
 from jaxsmooth.search.implicit import follow_root
-from jaxsmooth.search.scan import TOLERANCE, refine_dips
+from jaxsmooth.search.scan import refine_dips
 from jaxsmooth.status import Status, flag
 
 
@@ -46,6 +46,7 @@ def correlate(
             lambda length: profile(length, *fixed), lengths, min(9, problem.block_size // 8 or 1)
         )
 
+    converged = jnp.array(True)
     if length is None:
         # The length is eᵗ − e^lower: from independence, to where the errors are a random walk.
         typical = jnp.sum(jnp.log(jnp.where(gaps > 0, gaps, 1))) / jnp.maximum(jnp.sum(linked), 1)
@@ -60,7 +61,7 @@ def correlate(
 
         grid = jnp.linspace(lower, upper, 18 if len(times) <= 16384 else 9)
         scanned = ranked(scores(to_length(grid, lower)))
-        t, best, _ = refine_dips(lambda t: scores(to_length(t, lower)), grid, scanned)
+        t, best, converged = refine_dips(lambda t: scores(to_length(t, lower)), grid, scanned)
         at_bound = jnp.minimum(t - lower, upper - t) < TOLERANCE
         t = follow_root(condition, t, (lower, at_bound, search, problem, previous, gaps))
         found = Correlation(jnp.where(t - lower < TOLERANCE, 0, to_length(t, lower)), scanned[0] - best)
@@ -72,5 +73,6 @@ def correlate(
         flag(jnp.any(linked & (gaps == 0)), Status.TIED_X),
         flag(~((found.length >= 0) & (found.length < jnp.inf)), Status.BAD_RHO) * (length is not None),
     )
+    status = jnp.maximum(status, flag(~converged, Status.NOT_CONVERGED))
     correlated = at(found.length, problem, previous, gaps)
     return dataclasses.replace(correlated, status=jnp.maximum(problem.status, status)), found

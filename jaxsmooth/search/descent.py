@@ -1,16 +1,20 @@
-"""Gradient descent on the log of the tuned value, with any optax optimiser."""
+"""Gradient descent on the log of the tuned value, with an optax optimiser."""
 
+import dataclasses
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxsmooth.checks import require_count
+from jaxsmooth.checks import MAX_REPEATS, require_count
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.numerics import clamp
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search.base import (
     Choice,
     Path,
@@ -23,6 +27,7 @@ from jaxsmooth.search.base import (
 )
 from jaxsmooth.search.implicit import follow_minimum
 from jaxsmooth.search.limits import log_range, too_rough
+from jaxsmooth.search.newton import newton_step
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, traced
 
@@ -44,9 +49,9 @@ class Descent(Search):
     minimum. `fit.converged` tests the last gradient.
 
     Attributes:
-        optimizer: Any optax optimiser. The default is `optax.adam(0.1)`. Reuse one object across
-            calls, since a new one compiles afresh.
-        steps: The most steps to take.
+        optimizer: An optax optimiser, other than `lookahead`, `sam` and `sophia`. The default is
+            `optax.adam(0.1)`. Reuse one object across calls, since a new one compiles afresh.
+        steps: The most steps to take, up to 10⁶.
         start: λ or the bandwidth itself, shape (J,) for J penalties.
             The default is the best point of a coarse scan.
     """
@@ -56,7 +61,7 @@ class Descent(Search):
     start: Any = traced(default=None, ndim=0)
 
     def __post_init__(self) -> None:
-        require_count(self.steps, "steps", 1)
+        require_count(self.steps, "steps", 1, MAX_REPEATS)
         if self.optimizer is not None and not (
             hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
         ):
@@ -66,6 +71,9 @@ class Descent(Search):
 
     def width(self, problem: Problem) -> int:
         return _COARSE
+
+    def path_length(self, smoother: Smoother) -> int:
+        return self.steps
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         import optax  # slow to import, and only this search needs it
@@ -80,15 +88,19 @@ class Descent(Search):
             return criterion.loss(score, n), score
 
         def loss(t: Array) -> Array:
-            return scored_loss(t)[0]
+            return scored_loss(t.reshape(rough.shape))[0]
 
         def step(state: tuple) -> tuple:
             _, count, t, memory, path, _ = state
             (value, score), slope = jax.value_and_grad(scored_loss, has_aux=True)(t)
-            update, memory = optimizer.update(slope, memory, t, value=value, grad=slope, value_fn=loss)
-            following = jnp.clip(t + update, lower, upper)
+            update, memory = _update(optimizer, slope.ravel(), memory, t.ravel(), value, loss)
+            following = jnp.clip(t + update.reshape(t.shape), lower, upper)
             walled = too_rough(frozen, jnp.exp(following))
-            moving = jnp.any(n * jnp.abs(slope) > 1e-9) & jnp.all(jnp.isfinite(update)) & (count < self.steps)
+            moving = (
+                jnp.any(_steepness(slope, value, n) > 1e-9)
+                & jnp.all(jnp.isfinite(update))
+                & (count < self.steps)
+            )
             moving &= ~walled
             path = Path(path.values.at[count].set(jnp.exp(t)), path.scores.at[count].set(score))
             return moving, count + 1, jnp.where(moving, following, t), memory, path, walled
@@ -98,36 +110,52 @@ class Descent(Search):
         else:
             t = jnp.clip(jnp.log(self.start), lower, upper)
         path = Path(jnp.zeros((self.steps + 1, *t.shape)), jnp.zeros(self.steps + 1))
-        state = (jnp.array(True), 0, t, optimizer.init(t), path, jnp.array(False))
+        state = (jnp.array(True), 0, t, optimizer.init(t.ravel()), path, jnp.array(False))
         _, count, t, _, path, walled = jax.lax.stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
 
         path = path.filled(count)
-        _, slope, hessian = expand(frozen.near(jnp.exp(t)), criterion, t)
-        curvature = jnp.diag(hessian) if t.ndim else hessian
+        score, slope, hessian = expand(frozen.near(jnp.exp(t)), criterion, t)
         at_bound = (t == lower) | (t == upper) | walled
         blocked = walled | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
         # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
-        converged = blocked | (jnp.abs(slope) < 0.01 * curvature) | (n * jnp.abs(slope) < 1e-6)
+        free = ~blocked & (_steepness(slope, criterion.loss(score, n), n) >= 1e-6)
+        hessian = hessian.reshape(t.size, t.size)
+        ahead = newton_step((slope * free).ravel(), free.ravel(), hessian, jnp.array(1.0))
+        converged = jnp.all(~free.ravel() | ((jnp.abs(ahead) < 0.01) & (jnp.diag(hessian) > 0)))
         if not t.ndim:
-            best, enclosed = _best_if_enclosed(path)
+            best, enclosed = _best_if_enclosed(path, loss)
             t, converged = jnp.where(enclosed & ~converged, best, t), converged | enclosed
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(score_status(path.scores), flag(~jnp.all(converged), Status.NOT_CONVERGED)),
+            status=jnp.maximum(score_status(path.scores), flag(~converged, Status.NOT_CONVERGED)),
             at_bound=jnp.any(at_bound),
             path=path,
         )
 
 
-def _best_if_enclosed(path: Path) -> tuple[Array, Array]:
-    """The best log value on the path, and whether worse ones lie within 1% on both sides.
+def _update(optimizer: Any, slope: Array, memory: Any, t: Array, value: Array, loss: Callable) -> Any:
+    """One step. Some optimisers take no scalars, so t is a vector."""
+    try:
+        return optimizer.update(slope, memory, t, value=value, grad=slope, value_fn=loss)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise TypeError(
+            "`optimizer` must step from the gradient, the loss and its function, as adam and lbfgs do. "
+            f"lookahead, sam and sophia need a loop of their own. This one raised: {error}"
+        ) from error
 
-    The score of a compact kernel can have its minimum at a kink, where no gradient is small.
+
+def _steepness(slope: Array, loss: Array, n: Array) -> Array:
+    """The slope of n × the loss. A user's criterion may be in tiny units, so a small loss is the unit."""
+    return n * jnp.abs(slope) / jnp.clip(jnp.abs(loss), 1e-300, 1)
+
+
+def _best_if_enclosed(path: Path, loss: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The best log value on the path, and whether the loss is higher 1% away on both sides.
+
+    At a kink, no gradient is small.
     """
-    t = jnp.log(path.values)
-    best = t[jnp.argmax(ties_for_best(path.scores))]
-    near = jnp.abs(t - best) < 0.01
-    return best, jnp.any(near & (t < best)) & jnp.any(near & (t > best))
+    best = jnp.log(path.values[jnp.argmax(ties_for_best(path.scores))])
+    return best, jnp.argmin(jax.lax.map(loss, best + np.array([0, -0.01, 0.01]))) == 0
 
 
 def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: Array) -> Array:
@@ -137,7 +165,7 @@ def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: A
         return jnp.where(too_rough(problem, value), jnp.inf, criterion.score(problem, value))
 
     def best(grid: Array) -> Array:
-        scores = score_all(problem, criterion._replace(score=score), jnp.exp(grid))
+        scores = score_all(problem, dataclasses.replace(criterion, score=Partial(score)), jnp.exp(grid))
         return grid[jnp.argmax(ties_for_best(scores))]
 
     grid = jnp.linspace(smooth, rough, _COARSE)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.devices import Split
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search.base import Choice, Path, Search, score_all, score_status, ties_for_best
 from jaxsmooth.trees import pytree, static, traced
 
@@ -24,7 +24,10 @@ class Grid(Search):
     split: Split | None = static(default=None, repr=False)  # `fit` reads it from the values
 
     def width(self, problem: Problem) -> int:
-        return self.values.shape[-1 - len(problem.value_shape)]
+        return self.path_length(problem.smoother)
+
+    def path_length(self, smoother: Smoother) -> int:
+        return self.values.shape[-1 - len(smoother.value_shape)]
 
     def choose(self, problem: Problem, criterion: Criterion) -> Choice:
         frozen, values = problem.frozen(), jax.lax.stop_gradient(self.values)

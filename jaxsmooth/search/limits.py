@@ -19,6 +19,11 @@ def most_df(problem: Problem) -> Array:
     return 0.9 * problem.distinct_rows
 
 
+def first_df(problem: Problem) -> Array:
+    """How far a scan must go at least. Rougher fits are dear to score on large data."""
+    return jnp.maximum(problem.scan_plan.first_df, problem.detail_df())
+
+
 def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path:
     """scan(df, whether that is the end of the range), to a larger df while the best lies at the rough end."""
     end = jnp.minimum(most_df(problem), problem.df_limits()[1])
@@ -33,9 +38,7 @@ def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path
         return ~is_last & (best >= len(path.scores) - 2), 8 * df, path
 
     blank = Path(jnp.zeros(problem.scan_plan.size), jnp.zeros(problem.scan_plan.size))
-    return jax.lax.while_loop(
-        lambda state: state[0], widen, (jnp.array(True), float(problem.scan_plan.first_df), blank)
-    )[2]
+    return jax.lax.while_loop(lambda state: state[0], widen, (jnp.array(True), first_df(problem), blank))[2]
 
 
 def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]:

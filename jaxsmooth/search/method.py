@@ -13,6 +13,19 @@ class Method:
     by_df: bool = False
     shared: bool = False
 
+    @property
+    def shortfall(self) -> str:
+        """What to say if the search does not converge."""
+        if self.descent:
+            return (
+                "The descent stopped short of a minimum. Give it more `steps`, or an `optimizer` whose steps "
+                "neither die away nor overshoot, or leave `search` out."
+            )
+        return (
+            "The search stopped short of a minimum: the criterion may be too rough or too flat. Look at "
+            "fit.plot_criterion(), and then try another `criterion` or search=Grid(values)."
+        )
+
     def __str__(self) -> str:
         chosen = f"chosen by {'descent on ' * self.descent}{self.criterion}"
         return (

@@ -56,7 +56,7 @@ class Newton(Search):
         point, trial, _, walled, steps, path = jax.lax.stop_gradient(land.lowest())
         t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
         slope, free = land.free_slope(point)
-        gain = -slope @ _newton_step(slope, free, point.hessian, jnp.array(_RADIUS))
+        gain = -slope @ newton_step(slope, free, point.hessian, jnp.array(_RADIUS))
         converged = walled | (land.n * gain <= 1e-4 * land.size(point))
         at_bound = walled | (t <= land.lower) | (t >= land.upper)
         return Choice(
@@ -169,7 +169,7 @@ class _Landscape:
             walled = jnp.where(better, walled & (radius < _RADIUS), barred)
 
             # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
-            ahead = _newton_step(*self.free_slope(best), best.hessian, radius)
+            ahead = newton_step(*self.free_slope(best), best.hessian, radius)
             flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
             ahead = jnp.where(
                 flattening, jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move)), ahead
@@ -193,7 +193,7 @@ def _select(condition: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda one, other: jnp.where(condition, one, other), chosen, other)
 
 
-def _newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:
+def newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:
     """A step downhill in the free values, with negative curvature reversed.
 
     Damping by the slope keeps each entry within about the radius, and fades at the minimum.

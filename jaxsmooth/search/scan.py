@@ -18,13 +18,23 @@ from jax import Array
 from jaxsmooth.criteria import Criterion
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import TIE, Choice, Path, Search, ranked, score_all, score_status, ties_for_best
+from jaxsmooth.search.base import (
+    TIE,
+    TOLERANCE,
+    Choice,
+    Path,
+    Search,
+    ranked,
+    score_all,
+    score_status,
+    ties_for_best,
+)
+from jaxsmooth.search.branching import branch_and_bound
 from jaxsmooth.search.implicit import follow_minimum
 from jaxsmooth.search.limits import log_range, scan_outward
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
 
-TOLERANCE = 1e-6  # in the log value
 _NODES = np.arange(-4.0, 5.0)
 # From nine values to the coefficients of their polynomial, and of its first two derivatives.
 _TO_POWERS = np.stack(
@@ -51,7 +61,8 @@ class Scan(Search):
 
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
-        t, _, converged = refine_dips(score, grid, ranked(scores))
+        refine = branch_and_bound if frozen.scan_plan.kinked else refine_dips
+        t, _, converged = refine(score, grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE
         return Choice(
             value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
@@ -63,7 +74,7 @@ class Scan(Search):
 
 def _scan(score: Callable[[Array], Array], smooth: Array, rough: Array, problem: Problem) -> Path:
     """Scores at equal steps, in as many rounds as the range needs. The last entry fills the unused rounds."""
-    size, step, _ = problem.scan_plan
+    size, step = problem.scan_plan[:2]
     if step == math.inf:
         grid = jnp.linspace(smooth, rough, size)
         return Path(grid, score(grid))

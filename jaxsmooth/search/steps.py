@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxsmooth import criteria
 from jaxsmooth.criteria import Criterion
@@ -58,7 +59,9 @@ class NearestDf(Search):
 
         def zoom(_: Array, state: tuple) -> tuple:
             value, miss, values = state
-            dfs = score_all(frozen, Criterion("df", criteria.df, reads_rows=False), values)
+            dfs = score_all(
+                frozen, Criterion(name="df", score=Partial(criteria.df), reads_rows=False), values
+            )
             best = jnp.argmax(ties_for_best(jnp.abs(dfs - wanted)))
             nearer = jnp.abs(dfs[best] - wanted) < miss
             above = jnp.where(jnp.any(dfs >= wanted), jnp.argmax(dfs >= wanted), len(dfs) - 1)

@@ -41,7 +41,7 @@ class AdaptiveSpline(ManyPenalties):
     penalties: int = static(default=5)
 
     def __post_init__(self) -> None:
-        require_count(self.penalties, "penalties", 3)
+        require_count(self.penalties, "penalties", 3, penalty.MAX_ADAPTIVE)
         object.__setattr__(self, "lam", as_field(self.lam))
         object.__setattr__(self, "knots", PSpline(knots=self.knots).knots)
 

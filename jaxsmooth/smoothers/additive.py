@@ -11,8 +11,9 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxsmooth.basis import knot_sequence
-from jaxsmooth.checks import require_basis_size
+from jaxsmooth.checks import MAX_BASIS_SIZE, require_basis_size
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
+from jaxsmooth.engines.penalized.bases import Variable
 from jaxsmooth.engines.penalized.penalties import Diagonal
 from jaxsmooth.engines.penalized.pieces import Pieces
 from jaxsmooth.engines.penalized.products import Spline
@@ -65,6 +66,10 @@ class Linear(Smoother):
 
 @pytree
 class _Line(Pieces):
+    @property
+    def variables(self) -> list[Variable]:
+        return []  # no basis is finer
+
     def coefficients(self, theta: Array) -> Array:
         return theta[1:]
 
@@ -113,6 +118,16 @@ class Additive(OfSplines):
             for term in self.terms
         ]
 
+    @property
+    def size(self) -> int:
+        return 1 + sum(term.size - 1 for term in self.terms)
+
+    def finer(self, column: int, distinct: int) -> list["Additive"]:
+        j = next(j for j, own in enumerate(self.term_columns) if column in np.ravel(own))
+        before, after = self.terms[:j], self.terms[j + 1 :]
+        models = [Additive([*before, term, *after]) for term in self.terms[j].finer(0, distinct)]
+        return [model for model in models if model.size <= MAX_BASIS_SIZE]
+
     def check_columns(self, count: int) -> None:
         needed = sum(np.size(columns) for columns in self.term_columns)
         if count != needed:
@@ -120,7 +135,7 @@ class Additive(OfSplines):
                 f"`x` has {count} columns, but the `terms` take {needed}: one for each PSpline, Linear and "
                 "margin of a Tensor. To use a variable in two terms, repeat its column."
             )
-        require_basis_size(1 + sum(term.size - 1 for term in self.terms), FEWER_KNOTS)
+        require_basis_size(self.size, FEWER_KNOTS)
         self.check_lams()
 
     def outline(self, origin: Array | None) -> tuple[Self, Array]:

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from jaxsmooth import kernels
-from jaxsmooth.checks import require_count
+from jaxsmooth.checks import MAX_DEGREE, require_count
 from jaxsmooth.engines.local.problem import LocalProblem, prepare
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.trees import pytree, static, traced
@@ -21,7 +21,7 @@ class Windowed(Smoother):
 
     def __post_init__(self) -> None:
         kernels.named(self.kernel)
-        require_count(self.degree, "degree", 0)
+        require_count(self.degree, "degree", 0, MAX_DEGREE)
 
     def admits(self, value: Any) -> Any:
         return value > 0

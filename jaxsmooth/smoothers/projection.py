@@ -6,15 +6,13 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.checks import require_count, require_pair
-from jaxsmooth.dense.projection import bin_index
+from jaxsmooth.checks import require_pair
+from jaxsmooth.dense.projection import MAX_POLYNOMIAL_DEGREE, bin_index, require_max_degree
 from jaxsmooth.engines.bins import BinsProblem
 from jaxsmooth.engines.orthogonal import PolynomialProblem, orthonormal
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree, static, traced
-
-MAX_DEGREE = 100
 
 
 @pytree
@@ -32,21 +30,17 @@ class Polynomial(Smoother):
     tuned: ClassVar[str] = "degree"
     whole: ClassVar[bool] = True
     valid_values: ClassVar[str] = (
-        f"It must be a whole number from 0 to `max_degree`, which can be up to {MAX_DEGREE}."
+        f"It must be a whole number from 0 to `max_degree`, which can be up to {MAX_POLYNOMIAL_DEGREE}."
     )
 
     def __post_init__(self) -> None:
-        require_count(self.max_degree, "max_degree", 0)
-        if self.max_degree > MAX_DEGREE:
-            raise ValueError(
-                f"`max_degree` is {self.max_degree}, and the limit is {MAX_DEGREE}. Use a spline for more df."
-            )
+        require_max_degree(self.max_degree)
 
     def admits(self, value: Any) -> Any:
         return (value >= 0) & (value <= self.max_degree) & (value == value.round())
 
     def with_room_for(self, values: np.ndarray) -> "Polynomial":
-        highest = np.max(values, where=values <= MAX_DEGREE, initial=self.max_degree)
+        highest = np.max(values, where=values <= MAX_POLYNOMIAL_DEGREE, initial=self.max_degree)
         return dataclasses.replace(self, max_degree=int(highest))
 
     @property

@@ -9,7 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth import basis
-from jaxsmooth.checks import require_basis_size, require_count, require_name, require_pair
+from jaxsmooth.checks import (
+    MAX_BASIS_SIZE,
+    MAX_DEGREE,
+    require_basis_size,
+    require_count,
+    require_name,
+    require_pair,
+)
 from jaxsmooth.engines.penalized import banded
 from jaxsmooth.engines.penalized.pieces import Pieces
 from jaxsmooth.engines.penalized.products import Spline
@@ -20,6 +27,8 @@ from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import Count, pytree, static, traced
 
+_FIRST_KNOTS, _MOST_KNOTS = Count(30), 500
+_FEWER_KNOTS = "Use fewer `knots`, or SmoothingSpline(), which has a knot at every x."
 _PENALTIES = {"bspline": ("derivative", "difference"), "truncated": ("ridge", "derivative")}
 
 
@@ -31,7 +40,8 @@ class PSpline(Smoother):
 
     Attributes:
         lam: λ ≥ 0, in the units of x, or None to have it chosen.
-        knots: Interior knots, or their count. A count places them at quantiles of the distinct x.
+        knots: Interior knots, or their count. A count places them at quantiles of the distinct x. The
+            default is 30, and more where the residuals of a tuned fit show that they are needed.
         bounds: The ends of the basis. The default is the range of x.
         degree: The degree of the polynomial pieces.
         basis: `"bspline"`, or `"truncated"` for the columns 1, x, …, (x − κⱼ)₊ᵈᵉᵍʳᵉᵉ.
@@ -45,7 +55,7 @@ class PSpline(Smoother):
     """
 
     lam: Any = traced(default=None, ndim=0)
-    knots: Any = traced(default=30, ndim=1, unit="position")
+    knots: Any = traced(default=None, ndim=1, unit="position")
     bounds: Any = traced(default=None, ndim=1, unit="position")
     degree: int = static(default=3)
     basis: str = static(default="bspline")
@@ -58,28 +68,32 @@ class PSpline(Smoother):
 
     def __post_init__(self) -> None:
         if isinstance(self.knots, int | float | np.number) and not isinstance(self.knots, Count):
-            require_count(self.knots, "knots", 0)
+            require_count(self.knots, "knots", 0, MAX_BASIS_SIZE, _FEWER_KNOTS)
             object.__setattr__(self, "knots", Count(self.knots))
-        require_count(self.degree, "degree", 0)
+        require_count(self.degree, "degree", 0, MAX_DEGREE)
         require_name(self.basis, "basis", _PENALTIES)
         require_name(self._penalty, "penalty", ("derivative", "difference", "ridge"))
         if self._penalty not in _PENALTIES[self.basis]:
             suited = next(name for name, known in _PENALTIES.items() if self._penalty in known)
             raise ValueError(f'penalty="{self._penalty}" needs basis="{suited}". Change one of the two.')
-        if self._penalty == "difference" and not isinstance(self.knots, Count):
+        if self._penalty == "difference" and not isinstance(self._knots, Count):
             raise ValueError('penalty="difference" needs equal spacing. Give `knots` as a count.')
         if self.period is not None and (self.basis != "bspline" or self._order > self.degree):
             raise ValueError(
                 '`period` needs basis="bspline", and an `order` of at most `degree`. Change those.'
             )
         if self.order is not None:
-            require_count(self.order, "order", 0)
+            require_count(self.order, "order", 0, MAX_DEGREE)
             if self._penalty == "ridge":
                 raise ValueError('penalty="ridge" has no `order`. Leave it out, or use penalty="derivative".')
             if self._penalty == "derivative" and self.order > self.degree:
                 raise ValueError(
                     f"`order` {self.order} is above `degree` {self.degree}, so the penalty is 0. Lower it."
                 )
+
+    @property
+    def _knots(self) -> Any:
+        return _FIRST_KNOTS if self.knots is None else self.knots
 
     @property
     def _penalty(self) -> str:
@@ -101,13 +115,20 @@ class PSpline(Smoother):
     @property
     def size(self) -> int:
         """The number of basis functions."""
-        count = self.knots if isinstance(self.knots, Count) else self.knots.shape[-1]
+        count = self._knots if isinstance(self._knots, Count) else self._knots.shape[-1]
         return count + 1 + self.degree * (self.period is None)
 
     @property
     def nullity(self) -> int:
         """How many of them the penalty leaves free."""
         return self._order if self.period is None else min(self._order, 1)
+
+    def finer(self, column: int, distinct: int) -> list["PSpline"]:
+        most = min(distinct // 4, _MOST_KNOTS)
+        if self.knots is not None or self.lam is not None or most <= _FIRST_KNOTS:
+            return []
+        doubled = [count for count in (60, 120, 240) if 1.25 * count < most]
+        return [dataclasses.replace(self, knots=count) for count in (*doubled, most)]
 
     def prepare(self, design: Design) -> SpectralProblem:
         placed, status = self.place(design)
@@ -124,7 +145,7 @@ class PSpline(Smoother):
         return banded.banded_problem(placed, design, y, status, pieces, band(pieces))
 
     def outline(self, origin: Array | None) -> tuple["PSpline", Array]:
-        require_pair(self.bounds)
+        self._check_shapes()
         knots, bounds = self._given_knots()
         if bounds is None:
             raise ValueError(
@@ -138,21 +159,25 @@ class PSpline(Smoother):
         )
         return fixed, jnp.append(nodes, breaks[-1])
 
+    def _check_shapes(self) -> None:
+        require_pair(self.bounds)
+        require_basis_size(self.size, _FEWER_KNOTS)
+
     def _given_knots(self) -> tuple[Any, Any]:
         """The knots and bounds, as far as they need no data."""
-        if self.bounds is None and self.period is not None and not isinstance(self.knots, Count):
+        if self.bounds is None and self.period is not None and not isinstance(self._knots, Count):
             return jnp.sort(self.knots % self.period), jnp.stack([0, self.period])
-        return self.knots, self.bounds
+        return self._knots, self.bounds
 
     @property
     def is_outlined(self) -> bool:
-        if not isinstance(self.knots, Count):
+        if not isinstance(self._knots, Count):
             return self.bounds is not None or self.period is not None
         return self.bounds is not None and (self._penalty == "difference" or self.period is not None)
 
     def place(self, design: Design) -> tuple["PSpline", Array]:
         """The smoother with its bounds and knots filled in, and whether they are valid."""
-        require_pair(self.bounds)
+        self._check_shapes()
         levels, count = design.levels, design.level_count
         if self.period is not None:
             return self._place_cycle(design)
@@ -164,7 +189,7 @@ class PSpline(Smoother):
         ordered = jnp.isfinite(upper - lower) & (lower < upper)
         status = jnp.maximum(flag(too_few, Status.TOO_FEW_X), flag(~ordered, Status.BAD_BOUNDS))
 
-        knots = self.knots
+        knots = self._knots
         if not isinstance(knots, Count):
             ascending = jnp.all(jnp.diff(basis.knot_sequence(knots, bounds, 0)) >= 0)
             status = jnp.maximum(status, flag(~ascending, Status.BAD_KNOTS))
@@ -192,7 +217,6 @@ class PSpline(Smoother):
         degree, order = self.degree, self._order
         count = self.knots if isinstance(self.knots, Count) else len(self.knots)
         size = count + degree + 1
-        require_basis_size(size, "Use fewer `knots`, or SmoothingSpline(), which has a knot at every x.")
         if order > size:
             raise ValueError(
                 f"`order` {order} is above the {size} basis functions. Lower it, or add `knots`."

@@ -13,7 +13,7 @@ from jax import Array
 from jaxsmooth.derivatives import with_fast_value
 from jaxsmooth.engines.local import exact, proxies, sweep, walk
 from jaxsmooth.engines.local.exact import AtRows
-from jaxsmooth.engines.spacing import offset_of, smallest_gap, width_for_df
+from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.kernels import Kernel
 from jaxsmooth.levels import opens_level
 from jaxsmooth.loops import block_length
@@ -116,6 +116,9 @@ class LocalProblem(Problem):
     def log_guess(self, df: Array) -> Array:
         return jnp.log(width_for_df(self.design, df)) + math.log(self.kernel.peak(self.degree))
 
+    def detail_df(self) -> Array:
+        return detail_df(self.design.x, _centred(self), self.design.weights)
+
     def for_scan(self) -> Self:
         """On very large data, wider nodes: the scan is three times faster, and good to seven digits."""
         if len(self.level) <= 2**16:
@@ -128,9 +131,10 @@ class LocalProblem(Problem):
         """The criteria of large samples have fewer dips, and a Gaussian's have no kinks."""
         compact = (256, 128, 48) if self.kernel.continuous else (256, 256, 64)
         small, medium, large = compact if self.kernel.compact else (64, 24, 24)
+        kinked = self.kernel.exponent == 1
         if self.is_small:
-            return ScanPlan(small)
-        return ScanPlan(medium if self.level.shape[-1] <= 4096 else large, first_df=500)
+            return ScanPlan(small, kinked=kinked)
+        return ScanPlan(medium if self.level.shape[-1] <= 4096 else large, first_df=500, kinked=kinked)
 
     @property
     def block_size(self) -> int:

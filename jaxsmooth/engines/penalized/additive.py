@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.penalized.bases import BasisCurve, too_small
+from jaxsmooth.engines.penalized.bases import BasisCurve
 from jaxsmooth.engines.penalized.joint import JointProblem
-from jaxsmooth.engines.penalized.stacks import Stack, Sum
+from jaxsmooth.engines.penalized.stacks import Sum
 from jaxsmooth.levels import count_levels
 from jaxsmooth.seam import Design, Problem, Totals
 from jaxsmooth.status import FIRST_FAILURE, Status
@@ -57,17 +57,12 @@ class AdditiveProblem(JointProblem):
 
         return tuple(view(j, *place) for j, place in enumerate(self.places))
 
-    def advice(self, value: Array) -> Array:
-        return jnp.max(jnp.concatenate(self.advice_by_stack(value)))
-
-    def advice_by_stack(self, value: Array) -> list[Array]:
-        def of_stack(stack: Stack, dfs: Array, free: Array) -> Array:
-            counts = count_levels(self.design.levels)[np.array(stack.columns).reshape(stack.count, -1)]
-            levels = jnp.minimum(jnp.prod(counts * 1.0, axis=1), self.design.level_count)
-            return too_small(stack.basis.size, 1 + dfs.sum(1), 1 + free.sum(1), levels)
-
-        parts = map(self.basis.split, (self.unknown_dfs(value), self.free))
-        return list(map(of_stack, self.basis.stacks, *parts))
+    def misfits(self) -> Array | None:
+        """A spline with its own λ is as the user wants it."""
+        columns = sorted(variable.column for variable in self.basis.variables)
+        given = [j for j, lam in zip(columns, self.smoother.lams, strict=True) if lam is not None]  # type: ignore[attr-defined]
+        scores = super().misfits()
+        return None if scores is None else scores.at[np.array(given, int)].set(0)
 
     def explain(self, status: Status) -> str:
         faulty = np.flatnonzero(np.asarray(self.causes) == status)
@@ -144,9 +139,6 @@ class TermProblem(Problem):
 
     def curve_df(self, value: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
-
-    def advice(self, value: Array) -> Array:
-        return self.whole.advice_by_stack(value)[self.stack][self.member]
 
     def twiced(self, value: Array) -> Self:
         whole = self.whole.twiced(value)

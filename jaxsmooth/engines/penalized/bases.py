@@ -12,8 +12,15 @@ from jaxsmooth import linalg
 from jaxsmooth.loops import block_length, chunk_length, fold_chunks, map_blocks, map_chunks
 from jaxsmooth.numerics import EPS
 from jaxsmooth.seam import Curve, Design
-from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
+
+
+class Variable(NamedTuple):
+    """A column of x along which a basis is a spline."""
+
+    column: int
+    pieces: int
+    degree: int
 
 
 class Basis(ABC):
@@ -32,6 +39,14 @@ class Basis(ABC):
     def coefficients(self, theta: Array) -> Array:
         """θ in the coordinates that the user knows."""
         return theta
+
+    @property
+    def variables(self) -> list[Variable]:
+        return []
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        """For each of the `variables`, each row's bin when the pieces are cut into so many equal parts."""
+        return jnp.zeros((0, len(x)), "int32")
 
     def root(self, design: Design) -> Array:
         """F with FᵀF = BᵀWB, and at least as many rows as columns."""
@@ -137,8 +152,3 @@ def residual_sums(basis: Basis, design: Design, y: Array, pilot: Array | None) -
     return Residuals(
         jnp.zeros_like(products) if pilot is None else pilot, products, design.squares(residuals)
     )
-
-
-def too_small(size: int, df: Array, nullity: Array, levels: Array) -> Array:
-    """A warning status where a fit uses over 80% of a penalised basis, on data that could support more."""
-    return flag((df > 0.8 * size) & (nullity < size) & (levels > size), Status.BASIS_TOO_SMALL)

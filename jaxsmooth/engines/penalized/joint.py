@@ -24,9 +24,9 @@ from jaxsmooth.engines.penalized.bases import (
     hat_diagonal,
     linked_gram,
     residual_sums,
-    too_small,
     weighted_rows,
 )
+from jaxsmooth.engines.penalized.misfit import misfits
 from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of
 from jaxsmooth.loops import block_length, when
 from jaxsmooth.numerics import EPS, without
@@ -37,6 +37,7 @@ from jaxsmooth.trees import pytree, static
 
 # A column counts as collinear when the others leave less than this share of its sum of squares.
 COLLINEAR = 1e-12
+_RIDGE = 1e-10
 
 
 class Expansion(NamedTuple):
@@ -122,13 +123,26 @@ class JointProblem(Problem):
             inverse = jnp.maximum(inverse, self.penalties.traces(light, whitener).first / light)
         return jnp.log(jnp.stack([DF_MARGIN / inverse, total / DF_MARGIN]))
 
+    def _ridge(self) -> Array:
+        """Just enough to keep collinear unknowns from growing huge, and idle ones at 0."""
+        sizes = jnp.diag(self.gram)
+        return jnp.where(sizes > 0, _RIDGE * sizes, 1)
+
+    def _rough_whitener(self) -> Array:
+        """That of least squares, with no penalty."""
+        return linalg.whitener(self.gram + jnp.diag(self._ridge()))
+
     def respond(self, y: Array) -> Residuals:
         fixed, fixed_y = self.frozen(), stop_gradient(y)
-        start = fixed._sums(fixed_y, None)
-        whitener = fixed._factor(jnp.exp(fixed.span[0]) / DF_MARGIN)
-        effects = jnp.nan_to_num(start.products @ whitener)
-        precise = effects @ effects > (1 - 1e-4) * start.squares
-        response = when(precise, lambda r: fixed._sums(fixed_y, whitener @ (r.products @ whitener)), start)
+
+        def refine(sums: Residuals, whitener: Array) -> tuple[Residuals, None]:
+            effects = jnp.nan_to_num(sums.products @ whitener)
+            precise = effects @ effects > (1 - 1e-4) * sums.squares
+            return when(precise, lambda r: fixed._sums(fixed_y, r.pilot + whitener @ effects), sums), None
+
+        # The free unknowns go first, so that a high baseline never leaks into weakly determined ones.
+        free, rough = fixed._free_whitener() * fixed.free[None], fixed._rough_whitener()
+        response, _ = jax.lax.scan(refine, fixed._sums(fixed_y, None), jnp.stack([free, rough]))
         return with_derivatives(response, JointProblem._sums, self, y, response.pilot)
 
     def _sums(self, y: Array, pilot: Array | None) -> Residuals:
@@ -289,9 +303,12 @@ class JointProblem(Problem):
         regular = fixed._is_regular(fixed._factor(lam), fixed.gram + fixed.penalties.matrix(lam))
         return flag(~regular, Status.UNDETERMINED)
 
-    def advice(self, value: Array) -> Array:
-        df, nullity = jnp.sum(self.unknown_dfs(value)), jnp.sum(self.free)
-        return too_small(len(self.gram), df, nullity, self.design.level_count)
+    def misfits(self) -> Array | None:
+        whitener = self._rough_whitener()
+        theta = self.response.pilot + whitener @ (self.response.products @ whitener)
+        df = jnp.sum(1 - self._ridge() * jnp.sum(whitener**2, axis=1))
+        held = jnp.where(self.free, 0, theta)
+        return misfits(self, BasisCurve(basis=self.basis, theta=theta), df, held @ self._times_gram(held))
 
     @property
     def block_size(self) -> int:

@@ -20,9 +20,10 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.engines.penalized.bases import Basis, Variable
+from jaxsmooth.engines.penalized.piece_roots import hankel, piece_roots
 from jaxsmooth.loops import fold_chunks
-from jaxsmooth.numerics import EPS, ratio
+from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 
@@ -146,18 +147,30 @@ class Pieces(Basis):
         s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
         return piece, s, (x - left) * rate
 
-    def terms(self, x: Array, degree: int, count: int) -> tuple[Array, Array]:
-        """The piece that holds each x, and the first `count` terms sᵈ⁻ᵏtᵏ of that degree there."""
+    @property
+    def variables(self) -> list[Variable]:
+        return [Variable(0, self.frames.shape[-2], self.degree)]
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        piece, _, t = self.locate(x)
+        # An x on an edge, as on an even grid, must fall on the same side of it in any units.
+        part = jnp.clip(t * splits[0] + 1e-3, 0, splits[0] - 1)
+        return (piece * splits[0].astype("int32") + part.astype("int32"))[None]
+
+    def terms(self, x: Array, degree: int, count: int, centres: Array | None = None) -> tuple[Array, Array]:
+        """The piece that holds each x, and the first `count` terms there: sᵈ⁻ᵏtᵏ, or (t − centre)ᵏ."""
         piece, s, t = self.locate(x)
+        if centres is not None:
+            s, t = jnp.ones_like(s), t - _take(centres, piece)
         factors = [jnp.where(k < np.arange(count)[None], t[:, None], s[:, None]) for k in range(degree)]
         return piece, math.prod(factors, start=jnp.ones((len(x), count)))
 
-    def moments(self, x: Array, weights: Array, degree: int) -> Array:
-        """Σ w sᵈ⁻ᵏtᵏ in each piece."""
+    def moments(self, x: Array, weights: Array, degree: int, centres: Array | None = None) -> Array:
+        """Σ w × those terms in each piece."""
         width = degree + 2 - degree % 2  # rows of even length vectorise
 
         def add(total: Array, x: Array, weights: Array) -> Array:
-            piece, terms = self.terms(x, degree, width)
+            piece, terms = self.terms(x, degree, width, centres)
             return total + sum_by(piece, weights[:, None] * terms, len(total))
 
         return fold_chunks(add, jnp.zeros((len(self.values), width)), x, weights, ROW_WIDTH)[:, : degree + 1]
@@ -172,13 +185,15 @@ class Pieces(Basis):
         return sum(terms[1:], terms[0])
 
     def piece_grams(self, design: Design) -> Array:
-        return self.moments(design.x, design.weights, 2 * self.degree)[:, _hankel(self.degree)]
+        return self.moments(design.x, design.weights, 2 * self.degree)[:, hankel(self.degree)]
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self._polynomial(x, self._table(deriv))
 
     def root(self, design: Design) -> Array:
-        return (jax.vmap(_small_root)(self.piece_grams(design)) @ self.values).reshape(-1, self.size)
+        x, weights, degree = design.x, design.weights, 2 * self.degree
+        roots = piece_roots(self.moments(x, weights, degree), partial(self.moments, x, weights, degree))
+        return (roots @ self.values).reshape(-1, self.size)
 
     def gram(self, design: Design, directions: Array) -> Array:
         table = self.values @ directions
@@ -227,12 +242,12 @@ class Pieces(Basis):
 def term_integrals(degree: int) -> np.ndarray:
     """The integrals, over 0 ≤ t ≤ 1, of the products of the terms sᵈ⁻ᵏtᵏ."""
     integrals = np.array([1 / ((2 * degree + 1) * math.comb(2 * degree, k)) for k in range(2 * degree + 1)])
-    return integrals[_hankel(degree)]
+    return integrals[hankel(degree)]
 
 
 def term_products(degree: int) -> np.ndarray:
     """1 at [k, l, m] where terms k and l multiply to term m of twice the degree."""
-    return np.eye(2 * degree + 1)[_hankel(degree)]
+    return np.eye(2 * degree + 1)[hankel(degree)]
 
 
 def sum_by(index: Array, values: Array, count: int) -> Array:
@@ -241,23 +256,5 @@ def sum_by(index: Array, values: Array, count: int) -> Array:
     return sums.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _small_root(gram: Array) -> Array:
-    """F with FᵀF = gram. A pivoted Cholesky factor needs no LAPACK, and is exactly 0 past the rank."""
-    scale = jnp.sqrt(jnp.diag(gram))
-    inverse = jnp.where(scale > 0, 1 / scale, 0)
-
-    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
-        pivot = jnp.arange(len(rest)) == jnp.argmax(jnp.diag(rest))
-        row, size = jnp.sum(rest, axis=0, where=pivot[:, None]), jnp.max(jnp.diag(rest))
-        row = jnp.where(size > 16 * EPS * len(rest), row * jax.lax.rsqrt(size), 0)
-        return jnp.where(pivot[:, None] | pivot[None], 0, rest - jnp.outer(row, row)), row
-
-    return jax.lax.scan(eliminate, gram * jnp.outer(inverse, inverse), length=len(gram))[1] * scale[None]
-
-
 def _take(table: Array, piece: Array) -> Array:
     return table.at[piece].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _hankel(degree: int) -> np.ndarray:
-    return np.add.outer(np.arange(degree + 1), np.arange(degree + 1))

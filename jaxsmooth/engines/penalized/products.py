@@ -18,7 +18,7 @@ from jax import Array
 from jaxsmooth import linalg
 from jaxsmooth.basis import row_products, wrap
 from jaxsmooth.engines.export import to_ppoly
-from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.engines.penalized.bases import Basis, Variable
 from jaxsmooth.engines.penalized.pieces import Pieces, sum_by, term_products
 from jaxsmooth.loops import chunk_length, fold_chunks, map_chunks
 from jaxsmooth.numerics import gauss_legendre
@@ -72,6 +72,13 @@ class Spline(Basis):
         """For a product of `power` such splines."""
         degree = power * self.pieces.degree
         return self.pieces.terms(self._inside(x), degree, degree + 1)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self.pieces.variables
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        return self.pieces.bins(self._inside(x), splits)
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self.pieces.rows(self._inside(x), deriv) @ self.directions
@@ -134,6 +141,13 @@ class Product(Basis):
     @property
     def size(self) -> int:
         return math.prod(margin.size for margin in self.margins)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [margin.variables[0]._replace(column=j) for j, margin in enumerate(self.margins)]
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        return jnp.vstack([margin.bins(x[:, j], splits[j:]) for j, margin in enumerate(self.margins)])
 
     def _margin_rows(self, x: Array, deriv: int | tuple[int, ...]) -> list[Array]:
         orders = deriv if isinstance(deriv, tuple) else (deriv,) * len(self.margins)

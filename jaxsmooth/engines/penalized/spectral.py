@@ -22,9 +22,9 @@ from jaxsmooth.engines.penalized.bases import (
     hat_diagonal,
     linked_gram,
     residual_sums,
-    too_small,
     weighted_rows,
 )
+from jaxsmooth.engines.penalized.misfit import misfits
 from jaxsmooth.loops import block_length, when
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
@@ -220,8 +220,8 @@ class SpectralProblem(Problem):
     def frozen(self) -> Self:
         return dataclasses.replace(stop_gradient(self), matrices=None)
 
-    def advice(self, value: Array) -> Array:
-        return too_small(len(self.strength), self.totals(value).df, self.limits[0], self.design.level_count)
+    def misfits(self) -> Array | None:
+        return misfits(self, self.curve(self.extremes[0]), self.limits[1], jnp.sum(self.response.effects))
 
     @property
     def totals_block_size(self) -> int:
@@ -231,6 +231,16 @@ class SpectralProblem(Problem):
 def _matrices(design: Design, basis: Basis, penalty: Array, along: Array) -> tuple[Array, Array]:
     gram = basis.gram(design, along) if design.sums is None else along.T @ design.sums[1] @ along
     return gram, along.T @ penalty @ along
+
+
+def _graded_whitener(root: Array, penalty: Array, free: Array) -> Array:
+    """S with SᵀPS = I, whose columns mix each unknown only with those that the data inform less.
+
+    So an unknown in a knot interval without data keeps a column of exact zeros in `root` @ S.
+    """
+    order = jnp.argsort(jnp.where(free, -1, jnp.sum(root**2, axis=0) / jnp.diag(penalty)))
+    inverse = jnp.argsort(order)
+    return linalg.whitener(penalty[order][:, order])[inverse][:, inverse]
 
 
 def diagonalize(
@@ -243,13 +253,13 @@ def diagonalize(
     held = ~free[:, None] & ~free[None]
 
     # First make the penalty the identity, then the penalised columns orthogonal to the free ones.
-    unit = linalg.whitener(jnp.where(held, fixed_penalty, identity))
     root = fixed_basis.root(fixed_design) if design.sums is None else fixed_design.sums[0]
+    unit = _graded_whitener(root, jnp.where(held, fixed_penalty, identity), free)
     columns = root @ unit
     norms = jnp.linalg.norm(columns, axis=0)
     # With the largest columns first, the QR algorithm finds even the smallest singular values accurately.
     ranking = jnp.argsort(jnp.where(free, -jnp.inf, -norms))
-    upper = linalg.qr_upper(columns[:, ranking])
+    unit, upper = unit[:, ranking], linalg.qr_upper(columns[:, ranking])
     determined = jnp.all(~free | (jnp.abs(jnp.diag(upper)) > 1e-11 * norms))
 
     # The nullity may be traced, so the free block stays in, decoupled and too large to mix.
@@ -257,11 +267,12 @@ def diagonalize(
     block += jnp.diag(free * (2 * jnp.linalg.norm(block) + 1e-150))
     singular, rotation = linalg.svd(block)
     rotation = jnp.where(held, rotation.T, identity)
-    directions = unit[:, ranking] @ linalg.solve_triangular(
-        jnp.where(free[:, None], upper, identity), rotation
-    )
+    mixing = linalg.solve_triangular(jnp.where(free[:, None], upper, identity), rotation)
+    directions = unit @ mixing
 
-    survives = jnp.where(free, 1, singular) / jnp.linalg.norm(jnp.abs(root) @ jnp.abs(directions), axis=0)
+    # A singular value is null if it lies within the rounding error of the products that made it.
+    summands = jnp.abs(root) @ (jnp.abs(unit) @ jnp.abs(mixing))
+    survives = jnp.where(free, 1, singular) / jnp.linalg.norm(summands, axis=0)
     strength = jnp.where(free, 1, jnp.where(survives > 1e-12, singular**2, 0))
     shrunk = jnp.where(free, 0, strength)
     least, most, total, inverse = jnp.stack([free, strength > 0, shrunk, ratio(1.0, shrunk)]) @ jnp.ones(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.penalized.bases import Basis
+from jaxsmooth.engines.penalized.bases import Basis, Variable
 from jaxsmooth.engines.penalized.pieces import ROW_WIDTH
 from jaxsmooth.engines.penalized.products import Located, Product, Spline, cell_moments
 from jaxsmooth.loops import chunk_length, fold_chunks, map_chunks
@@ -33,6 +33,16 @@ class Stack:
 
     def member(self, index: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[index], self.basis)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [
+            v._replace(column=np.ravel(own)[v.column]) for own in self.columns for v in self.basis.variables
+        ]
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        terms = self.basis, self.pick(x), splits[: len(self.variables)].reshape(self.count, -1)
+        return jax.lax.map(lambda term: term[0].bins(*term[1:]), terms).reshape(-1, len(x))
 
     def locate(self, x: Array) -> Located:
         return jax.lax.map(lambda term: term[0].locate(term[1]), (self.basis, self.pick(x)))
@@ -70,6 +80,16 @@ class Sum(Basis):
         """One last axis, from each stack's last two. The first constant is the intercept."""
         rest = [part[..., 1:].reshape(*part.shape[:-2], -1) for part in parts]
         return jnp.concatenate([parts[0][..., 0, :1], *rest], axis=-1)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for stack in self.stacks for variable in stack.variables]
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        starts = np.cumsum([0] + [len(stack.variables) for stack in self.stacks])
+        return jnp.vstack(
+            [s.bins(x, splits[i:]) for s, i in zip(self.stacks, starts, strict=False) if s.variables]
+        )
 
     def rows(self, x: Array, deriv: int) -> Array:
         return self.join([stack.rows(x) for stack in self.stacks])

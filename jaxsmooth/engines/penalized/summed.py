@@ -17,10 +17,12 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.distinct import row_keys
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
 from jaxsmooth.engines.penalized.bases import Residuals, residual_sums
 from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
 from jaxsmooth.engines.penalized.spectral import SpectralProblem
+from jaxsmooth.programs import compiled
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.seam.problem import rounding_of
 from jaxsmooth.status import Status
@@ -47,6 +49,7 @@ class Moments(NamedTuple):
     response: Residuals
     tallies: Tallies
     extent: Array  # the least and the greatest x
+    keys: Array  # hashes of distinct rows, then 0: all of them, or too many to limit a search
 
     def times_gram(self, theta: Array) -> tuple[Array, Array]:
         """Gθ and θᵀGθ. Through the root they stay accurate for a large θ that these rows hardly see."""
@@ -66,7 +69,7 @@ class Moments(NamedTuple):
         return Residuals(pilot, products + pull, squares + 2 * (old - pilot) @ products + size)
 
 
-@jax.jit
+@compiled()
 def blank_problem(smoother: Smoother, origin: Array) -> Blank:
     """The problem that fixes the basis. `origin` is a row of x, at which straight terms are 0."""
     smoother, x = smoother.outline(stop_gradient(origin))
@@ -78,7 +81,7 @@ def blank_problem(smoother: Smoother, origin: Array) -> Blank:
     return dataclasses.replace(problem, status=status)
 
 
-@jax.jit
+@compiled()
 def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
     """The moments of finite rows."""
     basis, live = blank.basis, weights > 0
@@ -104,7 +107,26 @@ def summarize(blank: Blank, x: Array, y: Array, weights: Array) -> Moments:
             columns=basis.project(x, live * 1.0) if isinstance(blank, AdditiveProblem) else None,
         ),
         extent=stop_gradient(jnp.stack(extent)),
+        keys=_some_keys(x, y, live, 2 * basis.size),
     )
+
+
+def _some_keys(x: Array, y: Array, live: Array, count: int) -> Array:
+    """Hashes of so many distinct rows. The first rows nearly always hold enough, which spares a sort."""
+
+    def among(size: int) -> Array:
+        return _distinct(jnp.where(live[:size], row_keys(jnp, x[:size], y[:size]) | np.uint64(1), 0), count)
+
+    first = among(8 * count)
+    return (
+        first
+        if len(x) <= 8 * count
+        else jax.lax.cond(jnp.all(first > 0), lambda: first, lambda: among(len(x)))
+    )
+
+
+def _distinct(keys: Array, count: int) -> Array:
+    return ~jnp.unique(~keys, size=count, fill_value=~np.uint64(0))  # the largest, so that 0 comes last
 
 
 def _log_sum(weights: Array) -> Array:
@@ -134,6 +156,7 @@ def combine(blank: Blank, parts: Moments) -> Moments:
         response=about(parts, pilot),
         tallies=jax.tree.map(lambda leaf: jnp.sum(leaf, axis=0), parts.tallies),
         extent=jnp.stack([jnp.min(parts.extent[:, 0], axis=0), jnp.max(parts.extent[:, 1], axis=0)]),
+        keys=_distinct(parts.keys, parts.keys.shape[1]),
     )
 
 
@@ -160,7 +183,7 @@ def _settle(blank: Blank, gram: Array, start: Residuals, about: Callable[[Array]
     return jax.lax.while_loop(lambda state: (state[0] < 3) & (state[1] < 6), attempt, (0, 0, start))[2]
 
 
-@jax.jit
+@compiled()
 def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Moments:
     """The moments on the basis of a blank problem with this origin, which differs by constants."""
     if not isinstance(new, AdditiveProblem):
@@ -175,9 +198,9 @@ def move_origin(moments: Moments, old: Blank, new: Blank, origin: Array) -> Mome
     )
 
 
-@jax.jit
+@compiled()
 def problem_of(blank: Blank, moments: Moments) -> Problem:
-    """The problem, with the extent of x for its only rows. Sums hide ties, so all count as distinct."""
+    """The problem, with the extent of x for its only rows."""
     n, weight, log_weights, squares, columns = moments.tallies
     design = dataclasses.replace(
         blank.design, n=n, level_count=n, mean_weight=weight / jnp.maximum(n, 1), log_weights=log_weights
@@ -203,6 +226,6 @@ def problem_of(blank: Blank, moments: Moments) -> Problem:
         design=dataclasses.replace(design, x=moments.extent, weights=jnp.zeros(2), streamed=True),
         y=jnp.zeros(2),
         response=response,
-        distinct_rows=n,
+        distinct_rows=jnp.where(jnp.all(moments.keys > 0), n, jnp.sum(moments.keys > 0)),
         rounding=rounding_of(squares),
     )

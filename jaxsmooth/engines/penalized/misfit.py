@@ -1,0 +1,132 @@
+"""Whether a basis is too coarse: the correlation of its least-squares residuals along each variable.
+
+With no penalty in them, the residuals show what no λ could repair. They are summed in equal parts of
+each knot interval, which takes no sort. Wider bins then show a faint, slow misfit that single rows hide.
+
+On large data any misfit is significant, so the score is the one that a sample would give on average.
+A real sample of twice that size clears most fits. The rest get the exact score, which no order of the
+rows can change.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth.engines.penalized.bases import BasisCurve
+from jaxsmooth.levels import count_levels
+from jaxsmooth.numerics import ratio
+from jaxsmooth.seam import Problem
+
+_FEWEST_PAIRS = 16  # of neighbouring bins: fewer cannot show a clear correlation
+_WIDENING = 8
+_NEGLIGIBLE = 1e-10  # of the squares that the spline explains
+_SAMPLE = 2**14  # rows, or if that is more, half of those at the longest stride
+_STRIDES = (1, 3, 7, 13)  # primes, which seldom divide the period of a table's layout
+_SUSPECT = 3.0
+
+
+def _bin_count(xp: Any, distinct: Any) -> Any:
+    """A distinct x or two to a bin, and more on large data, where the bins must stay in the cache."""
+    return xp.minimum(4 * distinct // 5, xp.minimum(4096 + distinct // 64, 2**14))
+
+
+def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) -> Array | None:
+    """For each column of x, a score that is about N(0, 1) if the least-squares curve leaves only noise.
+
+    The curve has this df, and its penalised part explains this sum of squares.
+    """
+    design, variables = problem.design, curve.basis.variables
+    if not variables or design.links is not None or len(design.x) <= _FEWEST_PAIRS:
+        return None
+    columns, pieces, degrees = np.transpose(variables)
+    rows = jnp.sum(design.weights > 0) if design.streamed else design.n  # a stream shows only a sample
+    summed = design.streamed or design.row_split is not None  # their levels are stand-ins
+    distinct = rows if summed else count_levels(jnp.atleast_2d(design.levels))[columns]
+    splits = jnp.maximum(_bin_count(jnp, distinct) // pieces, 1)
+    size = max(_bin_count(np, len(design.x)), max(pieces))
+    stride = max(stride for stride in _STRIDES if stride == 1 or 2 * _SAMPLE * stride <= len(design.x))
+    floor = _NEGLIGIBLE * explained + 1e4 * problem.rounding
+
+    def bin_sums(shared: tuple, own: tuple) -> Any:
+        """Σ w and Σ w × residual in each bin, over the rows that a stride reaches from a start."""
+        (curve, splits, start), (x, y, weights) = shared, own
+        if stride > 1:
+            taken = start + np.arange(0, len(x), stride)
+            x, y, weights = x[taken], y[taken], weights.at[taken].get(mode="fill", fill_value=0)
+        bins = curve.basis.bins(x, splits) + size * np.arange(len(variables), dtype="int32")[:, None]
+        blank = jnp.zeros(len(variables) * size).at[bins]
+        return [
+            blank.add(values[None], mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, size)
+            for values in (weights, weights * (y - curve(x, 0)))
+        ]
+
+    def sums_from(start: Any) -> Any:
+        data = (curve, splits, start), (design.x, problem.y, design.weights)
+        if design.row_split is None:
+            return bin_sums(*data)
+        return [parts.sum(axis=0) for parts in design.row_split.collect(bin_sums, *data)]
+
+    def scores(totals: list[Array], seen: Any, share: Any) -> Array:
+        def one(weights: Array, sums: Array, splits: Array, pieces: Array, degree: Array) -> Array:
+            occupied = jnp.minimum(pieces - 2, 1.5 * jnp.sum(weights > 0) / splits)
+            own = jnp.minimum(occupied + degree, df)
+            best = _largest_score(weights, sums, own * seen / design.n, floor * seen / design.n, share)
+            # Any other terms use up rows, which leaves the correlation less certain.
+            return best * jnp.sqrt(jnp.maximum(design.n - df, 0) / jnp.maximum(design.n - own, 1))
+
+        return jax.vmap(one)(totals[0], totals[1], splits, pieces, degrees)
+
+    share = jnp.clip(_SAMPLE / rows, 0.5 / _STRIDES[-1], 1)
+
+    def add_rows(state: tuple) -> tuple:
+        start, totals, _ = state
+        totals = jax.tree.map(jnp.add, totals, sums_from(start))
+        return start + 1, totals, scores(totals, rows * (start + 1) / stride, jnp.where(start, share, 1))
+
+    def unsure(state: tuple) -> Array:
+        start, _, found = state
+        return (start < stride) & ((start != 1) | jnp.any(found > _SUSPECT))
+
+    if stride == 1:
+        found = scores(sums_from(0), rows, share)
+    else:
+        blank = [jnp.zeros((len(variables), size))] * 2
+        found = jax.lax.while_loop(unsure, add_rows, (0, blank, jnp.zeros(len(variables))))[2]
+    return jnp.zeros(design.x.size // len(design.x)).at[columns].set(found)
+
+
+def _largest_score(weights: Array, sums: Array, *settings: Array) -> Array:
+    """As neighbouring bins are merged."""
+    best = jnp.zeros(())
+    while len(weights) > _FEWEST_PAIRS:
+        best = jnp.maximum(best, _serial_score(weights, sums, *settings))
+        padding = (0, -len(weights) % _WIDENING)
+        weights, sums = (jnp.pad(a, padding).reshape(-1, _WIDENING).sum(axis=1) for a in (weights, sums))
+    return best
+
+
+def _serial_score(weights: Array, sums: Array, df: Array, floor: Array, share: Array) -> Array:
+    """The score statistic for correlation between neighbouring bins, as a share of the rows would show it."""
+    errors = jnp.pad(sums * ratio(1.0, jnp.sqrt(weights)), (0, 3))
+    full = jnp.append(weights > 0, False)
+    a, b, c, d = (errors[k : k + len(sums)] for k in range(4))
+    count, pairs = _sums(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
+    squares, products, local = _sums(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
+    variance = ratio(squares, count - df)
+    # Projecting out df frequencies gives each pair of neighbours this negative covariance.
+    excess = products + pairs * variance * jnp.sin(jnp.pi * df / count) / jnp.pi
+    # Where the noise changes along x, the products vary more. Differences measure that, and ignore a misfit.
+    spread = jnp.sqrt(jnp.maximum(pairs * variance**2, local))
+    # The misfit's part of the sums grows with the rows, and the noise's does not.
+    spread -= (1 - share) * jnp.clip(ratio(excess, jnp.sqrt(pairs)), 0, spread)
+    correlation = jnp.clip(ratio(share * excess, spread * jnp.sqrt(pairs)), 0, 0.99)
+    clear = (pairs >= _FEWEST_PAIRS) & (count > df) & (squares > floor)
+    return jnp.where(clear, jnp.sqrt(pairs) * jnp.arctanh(correlation), 0)  # Fisher's z
+
+
+def _sums(*terms: Array) -> tuple[Array, ...]:
+    """Each one's sum, in a single pass that stores none of them."""
+    return jax.lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (0,))

@@ -1,0 +1,76 @@
+"""Finer bases for the splines whose size was left open, while their residuals show that they need them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth import core
+from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.inputs.sharded import everywhere
+from jaxsmooth.numerics import ratio
+from jaxsmooth.result import Fit
+from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.seam.problem import CLEAR_MISFIT
+from jaxsmooth.status import FIRST_FAILURE, Status
+
+# With 500 knots in place of 30, even a random walk's GCV falls by a factor of only about 15. A larger gain
+# is signal, though with hardly any noise the residuals stay smooth on every basis.
+_BEYOND_NOISE = 30
+
+
+def grown(fit_with: Callable[[Smoother], Fit], smoother: Smoother) -> Fit:
+    """The fit, on finer bases where they help. A batch or a traced fit cannot change its shapes."""
+    fit = fit_with(smoother)
+    tried: list[int] = []
+    if fit.choice.misfits is None or fit.status.ndim or is_traced(fit.status):
+        return fit
+    while np.asarray(fit.status) != Status.OK:
+        scores = _misfits(fit)
+        scores[tried] = 0
+        column = int(np.argmax(scores))
+        if not scores[column] > CLEAR_MISFIT:
+            break
+        tried.append(column)
+        ladder = smoother.finer(column, int(core.distinct_x(fit.problem.design)[column]))
+        smoother, fit = _first_to_fit(fit_with, ladder, fit, column) or (smoother, fit)
+    return fit
+
+
+def _misfits(fit: Fit) -> np.ndarray:
+    return np.where(np.asarray(fit.status) < FIRST_FAILURE, everywhere(fit.choice.misfits), np.nan)
+
+
+def _first_to_fit(
+    fit_with: Callable[[Smoother], Fit], ladder: list[Smoother], coarse: Fit, column: int
+) -> tuple[Smoother, Fit] | None:
+    """The first basis that leaves uncorrelated residuals, unless it would only follow correlated noise."""
+    if not ladder:
+        return None
+
+    def fits(fit: Fit) -> bool:
+        return bool(_misfits(fit)[column] <= CLEAR_MISFIT)
+
+    finest = fit_with(ladder[-1])  # each size compiles, and this one alone can rule out the rest
+    gain = float(coarse.gcv) / float(finest.gcv)
+    if not fits(finest):
+        return (ladder[-1], finest) if gain > _BEYOND_NOISE else None
+    # Many knots can absorb mild correlation, but they predict such noise less well than its neighbours do.
+    if gain <= coarse._read(_neighbours_gain, jax.device_put(column)) and gain <= _BEYOND_NOISE:
+        return None
+    others = ((smoother, fit_with(smoother)) for smoother in ladder[:-1])
+    return next((pair for pair in others if fits(pair[1])), (ladder[-1], finest))
+
+
+def _neighbours_gain(problem: Problem, value: Array, column: Array) -> Array:
+    """By what factor the RSS falls if the residuals at the two neighbouring x predict those at each."""
+    weights = problem.design.weights
+    x = jnp.where(weights > 0, problem.design.x.reshape(len(weights), -1)[:, column], jnp.inf)
+    level = jnp.unique(x, return_inverse=True, size=len(x))[1]
+    residuals = problem.y - problem.each_row(type(problem).fitted, value)
+    sums, totals = (jax.ops.segment_sum(part, level, len(x)) for part in (weights * residuals, weights))
+    errors = jnp.pad(ratio(sums, jnp.sqrt(totals)), 1)
+    beside = jnp.where(totals > 0, errors[:-2] + errors[2:], 0)
+    return 1 / (1 - (errors[1:-1] @ beside) ** 2 / (beside @ beside) / (weights @ residuals**2))

@@ -1,0 +1,386 @@
+"""Drawn designs, settings and routes, against the definitions in `js.dense`.
+
+A case fixes all that is static, so it compiles once, and then draws many data sets. The rows lie on a
+fixed number of distinct x, so the definition is small however many rows there are.
+DIFFERENTIAL=4x25 draws 4 times the cases, with 25 times the data sets for each.
+"""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+from scipy.linalg import null_space
+from smoothers import cosines, dense_adaptive, dense_penalized, spline_matrices
+
+import jaxsmooth as js
+from jaxsmooth.kernels import KERNELS
+
+ROUNDS, REPEATS = map(int, os.environ.get("DIFFERENTIAL", "1x1").split("x"))
+DRAWS = 5 * REPEATS
+pytestmark = pytest.mark.filterwarnings("ignore:.*residuals are correlated")
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+# Designs.
+
+
+def draw_levels(rng, count):
+    """Distinct values that lie within (0, 1), and perhaps fill only a part of it."""
+    u = (np.arange(count) + rng.uniform(0.1, 0.9, count)) / count
+    clusters = rng.integers(2, 7)
+    u = pick(
+        rng,
+        u,
+        (np.arange(count) + 0.5) / count,
+        np.expm1(5 * u) / np.expm1(5),
+        1 - np.expm1(3 * u) / np.expm1(3),
+        (np.floor(clusters * u) + clusters * u % 1 * pick(rng, 0.03, 0.3)) / clusters,
+    )
+    width = pick(rng, 1, rng.uniform(0.15, 1))
+    return rng.permutation(pick(rng, 0, 1 - width, rng.uniform(0, 1 - width)) + width * u)
+
+
+def draw_weights(rng, u):
+    """Weights, with 0 at scattered rows, along a stretch, or nowhere."""
+    weights = pick(rng, np.ones(len(u)), rng.uniform(0.5, 2, len(u)), rng.lognormal(0, 2, len(u)))
+    start = pick(rng, 0, 0.6, rng.uniform(0, 0.6))
+    low, high = np.quantile(u, [start, start + 0.4])
+    return weights * pick(rng, 1, rng.uniform(size=len(u)) > 0.3, (u < low) | (u > high))
+
+
+class Units(NamedTuple):
+    shift: float
+    scale: float
+
+    def __call__(self, u):
+        return self.shift + self.scale * np.asarray(u)
+
+
+# Smoothers. Each function draws what is static, and returns a Model.
+
+
+class Model(NamedTuple):
+    settings: Callable  # (rng, units) → the smoother with its value open, and a value
+    dense: Callable  # (x, filled-in smoother, weights) → L
+    columns: int = 0  # of a matrix x
+    inputs: Callable = lambda u, units: units(u)
+    levels: int = 96
+
+
+def separated(x, spline):
+    """The basis, with the constant first, and the diagonal of λP. P itself loses digits on uneven knots."""
+    basis, order = np.asarray(spline_matrices(x, spline)[0]), spline.order
+    if spline.penalty == "difference":
+        root = np.diff(np.eye(basis.shape[1]), order, axis=0)
+    else:
+        columns = js.basis.bspline if spline.period is None else js.basis.periodic
+        root = np.asarray(
+            js.penalty.derivative_root(spline.knots, spline.bounds, spline.degree, order, columns)
+        )
+    axes = null_space(np.ones((1, basis.shape[1])))
+    _, singular, turn = np.linalg.svd(root @ axes)
+    diagonal = np.pad(singular[: basis.shape[1] - spline.nullity] ** 2, (1, spline.nullity - 1))
+    return np.column_stack([np.ones(len(x)), basis @ axes @ turn.T]), spline.lam * diagonal
+
+
+def dense_splines(x, smoother, weights):
+    splines = getattr(smoother, "terms", [smoother])
+    bases, diagonals = zip(*map(separated, x.reshape(len(x), -1).T, splines), strict=True)
+    basis = np.column_stack([np.ones(len(x)), *(basis[:, 1:] for basis in bases)])
+    return js.dense.penalized(basis, np.diag(np.hstack([0, *(own[1:] for own in diagonals)])), 1.0, weights)
+
+
+def dense_tensor(x, smoother, weights):
+    """With each margin orthonormal and its penalty diagonal, so that the two λ may lie far apart."""
+
+    def margin(x, spline):
+        root, mass = (
+            js.penalty.derivative_root(spline.knots, spline.bounds, spline.degree, k)
+            for k in (spline.order, 0)
+        )
+        unit = np.linalg.inv(np.linalg.qr(np.asarray(mass), "r"))
+        _, singular, turn = np.linalg.svd(np.asarray(root) @ unit)
+        diagonal = np.pad(singular[: len(unit) - spline.order] ** 2, (0, spline.order))
+        return np.asarray(spline_matrices(x, spline)[0]) @ unit @ turn.T, spline.lam * diagonal
+
+    bases, diagonals = zip(*map(margin, x.T, smoother.margins), strict=True)
+    penalty = np.diag(np.add.outer(*diagonals).ravel())
+    return js.dense.penalized(js.basis.row_products(*bases), penalty, 1.0, weights)
+
+
+def spline_settings(rng, fixed, counts=(3, 12, 30), plain=False):
+    """A PSpline. If `fixed`, its basis does not depend on the data."""
+    degree = pick(rng, 2, 3, 3) if plain else pick(rng, 1, 2, 3, 3, 5)
+    order, count = int(rng.integers(1, min(degree, 2 if plain else 3) + 1)), pick(rng, *counts)
+    kind = pick(rng, "array", "array", *["count"] * (not fixed), *["difference", "periodic"] * (not plain))
+    bounded = fixed or kind != "count" or pick(rng, True, False)
+
+    def settings(rng, units):
+        low, high = pick(rng, (0, 1), (0, 1), (-0.5, 1.25), *[(0.125, 1)] * (not plain and order < 3))
+        knots = low + (high - low) * (
+            np.arange(1, count + 1) + pick(rng, 0, rng.uniform(-0.4, 0.4, count))
+        ) / (count + 1)
+        spline = js.PSpline(
+            knots=count if kind in ("count", "difference") else units(knots),
+            bounds=units([low, high]) if bounded else None,
+            degree=degree,
+            order=order,
+            penalty="difference" if kind == "difference" else None,
+            period=units.scale * (high - low) if kind == "periodic" else None,
+        )
+        unit = 1 if kind == "difference" else (units.scale / (count + 1)) ** (2 * order - 1)
+        return spline, unit * 10 ** rng.uniform(-3, 4)
+
+    return settings
+
+
+def pspline(rng, fixed):
+    return Model(spline_settings(rng, fixed), dense_splines)
+
+
+def banded_pspline(rng, fixed):
+    return Model(spline_settings(rng, fixed, (5, 12), plain=True), dense_splines)
+
+
+def many_knots(rng, fixed):
+    return Model(spline_settings(rng, True, (260,), plain=True), dense_splines)
+
+
+def several(build, *parts):
+    def settings(rng, units):
+        splines, lams = zip(*(part(rng, units) for part in parts), strict=True)
+        return build(*splines), np.array(lams)
+
+    return settings
+
+
+def additive(rng, fixed):
+    parts = spline_settings(rng, fixed), spline_settings(rng, fixed, (3, 12), plain=True)
+    return Model(several(lambda *splines: js.Additive(splines), *parts), dense_splines, columns=2)
+
+
+def tensor(rng, fixed):
+    parts = [spline_settings(rng, True, (2, 4), plain=True) for _ in range(2)]
+    settings = several(lambda *splines: js.Tensor(splines), *parts)
+
+    def per_area(rng, units):
+        smoother, lams = settings(rng, units)
+        return smoother, lams / units.scale
+
+    return Model(per_area, dense_tensor, columns=2)
+
+
+def adaptive(rng, fixed):
+    def settings(rng, units):
+        smoother = js.AdaptiveSpline(knots=units(np.arange(1, 16) / 16), bounds=units([0, 1]), penalties=3)
+        return smoother, (units.scale / 16) ** 3 * 10 ** rng.uniform(-2, 3, 3)
+
+    return Model(settings, dense_adaptive)
+
+
+def penalized(rng, fixed):
+    def hats(u, units):
+        return np.maximum(1 - np.abs(13 * u[:, None] - np.arange(14)), 0)
+
+    def settings(rng, units):
+        penalty = js.penalty.difference(14, pick(rng, 1, 2)) if local else np.diag(np.arange(14.0) ** 4)
+        return js.Penalized(penalty), 10 ** rng.uniform(-3, 3)
+
+    local = pick(rng, True, True, False)
+    return Model(settings, dense_penalized, inputs=hats if local else lambda u, _: np.asarray(cosines(u)))
+
+
+def smoothing_spline(rng, fixed):
+    def dense(x, smoother, weights):  # a knot of no weight changes nothing, and keeps the shapes fixed
+        return js.dense.smoothing_spline(x, smoother.lam, np.maximum(weights, 1e-200))
+
+    return Model(lambda rng, units: (js.SmoothingSpline(), units.scale**3 * 10 ** rng.uniform(-7, 1)), dense)
+
+
+def local(rng, fixed, kernels=tuple(KERNELS), levels=96):
+    kernel, degree = pick(rng, *kernels), pick(rng, 0, 1, 1, 2)
+    smoother = js.LocalPolynomial(degree=degree, kernel=kernel)
+    return Model(
+        lambda rng, units: (smoother, units.scale * 10 ** rng.uniform(-2, 0.5)),
+        lambda x, s, w: js.dense.local_polynomial(x, s.bandwidth, degree, kernel, w),
+        levels=levels,
+    )
+
+
+def gaussian_tree(rng, fixed):
+    return local(rng, fixed, ["gaussian"], levels=600)
+
+
+def compact_tree(rng, fixed):
+    return local(rng, fixed, [name for name in KERNELS if name != "gaussian"], levels=600)
+
+
+def regressogram(rng, fixed):
+    return Model(
+        lambda rng, units: (js.Regressogram(), rng.integers(1, 200)),
+        lambda x, s, w: js.dense.regressogram(x, s.bins, s.bounds, w),
+    )
+
+
+def polynomial(rng, fixed):
+    return Model(
+        lambda rng, units: (js.Polynomial(max_degree=6), rng.integers(0, 7)),
+        lambda x, s, w: js.dense.polynomial(x, s.degree, w, max_degree=6),
+    )
+
+
+# Routes. Each takes three curves with weights, and gives (fit, y, weights) for those that it fitted.
+
+
+def alone(fit, x, curves, weights):
+    return [(fit(js.fit, x, curves[0], weights=weights[0]), curves[0], weights[0])]
+
+
+def jitted(fit, x, curves, weights, function=jax.jit(js.fit, static_argnames="criterion")):  # noqa: B008
+    return [(fit(function, x, curves[0], weights=weights[0]), curves[0], weights[0])]
+
+
+def batch(fit, x, curves, weights):
+    fits = fit(js.fit, x, curves, weights=weights[0])
+    return [(fits[i], y, weights[0]) for i, y in enumerate(curves)]
+
+
+def ragged(fit, x, curves, weights, copies=1):
+    gapped = np.where(weights > 0, curves, np.nan)
+    scaled = np.where(weights > 0, weights, 1) * np.array([[1], [2], [3]])  # so no two curves agree
+    fits = fit(js.fit, x, np.tile(gapped, (copies, 1)), weights=np.tile(scaled, (copies, 1)))
+    return [(fits[i - 3], curves[i], scaled[i] * (weights[i] > 0)) for i in range(3)]
+
+
+def many_ragged(*data):
+    return ragged(*data, copies=171)
+
+
+def groups(fit, x, curves, weights):
+    labels = np.tile(["a", "b", "c"], len(x))
+    fits = fit(js.fit_groups, np.repeat(x, 3, axis=0), curves.T.ravel(), labels, weights=weights.T.ravel())
+    return list(zip(fits.values(), curves, weights, strict=True))
+
+
+def stream(fit, x, curves, weights):
+    order = np.argsort(x.reshape(len(x), -1)[:, 0])  # so that each chunk leaves most intervals empty
+    chunks = [(x[rows], curves[0, rows], weights[0, rows]) for rows in np.array_split(order, 3)]
+
+    def in_parts(smoother, **options):
+        return js.fit_stream([js.stream_sums(chunks[:1], smoother), *chunks[1:]], smoother, **options)
+
+    return [(fit(in_parts), curves[0], weights[0])]
+
+
+def sharded(fit, x, curves, weights):
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    x, y, w = jax.device_put((x, curves[0], weights[0]), NamedSharding(mesh, PartitionSpec("rows")))
+    return [(fit(js.fit, x, y, weights=w), curves[0], weights[0])]
+
+
+# The smoother, the route, the number of rows, and whether the value is tuned. A comment names the size
+# beyond which another engine takes over.
+CASES = [
+    (pspline, alone, 96, True),
+    (pspline, alone, 240, False),
+    (pspline, alone, 4200, False),  # 4,096 rows: sums by pieces
+    (pspline, alone, 20_000, True),  # 8,192 rows: sums in chunks
+    (pspline, jitted, 96, True),
+    (pspline, batch, 96, False),
+    (pspline, ragged, 240, True),
+    (pspline, groups, 96, False),
+    (pspline, stream, 240, True),
+    (pspline, stream, 500_000, False),  # 262,144 rows: a second block
+    (pspline, sharded, 240, True),
+    (banded_pspline, many_ragged, 96, True),  # 512 curves: banded elimination
+    (many_knots, alone, 240, False),  # 256 knots: binary search
+    (penalized, alone, 96, True),
+    (penalized, stream, 240, False),
+    (additive, alone, 96, True),
+    (additive, ragged, 240, False),
+    (additive, stream, 240, False),
+    (additive, sharded, 20_000, False),
+    (tensor, alone, 240, True),
+    (adaptive, alone, 240, True),
+    (smoothing_spline, alone, 96, True),
+    (smoothing_spline, alone, 20_000, True),  # 16,384 rows: a sketch for the scan
+    (smoothing_spline, jitted, 1200, False),
+    (smoothing_spline, ragged, 240, False),
+    (smoothing_spline, groups, 96, False),
+    (local, alone, 240, True),
+    (local, ragged, 96, False),
+    (gaussian_tree, alone, 600, False),  # 256 rows: a tree for the scores
+    (gaussian_tree, alone, 70_000, True),  # 65,536 rows: a coarser tree for the scan
+    (compact_tree, alone, 1200, False),  # 1,024 rows: a tree for the fitted values
+    (regressogram, groups, 240, True),
+    (polynomial, batch, 240, True),
+]
+
+
+def check(fit, model, levels, level, y, weights):
+    """Compare a fit with the definition on the weighted means at each distinct x."""
+    total = np.bincount(level, weights, len(levels))
+    offset, live = y[0], total > 0
+    means = np.bincount(level, weights * (y - offset), len(levels)) / np.where(live, total, 1)
+    matrix = np.asarray(model.dense(levels, jax.device_get(fit.smoother), total))
+    curve = matrix[:, live] @ means[live]
+    tolerance = 1e-8 * np.ptp(y) + 1e-12 * abs(offset)
+    assert_allclose(np.asarray(fit.predict(levels))[live] - offset, curve[live], atol=tolerance, rtol=0)
+    assert_allclose(fit.df, np.diag(matrix)[live].sum(), rtol=1e-7)
+    used = weights > 0
+    residuals = (y - offset - curve[level])[used]
+    slack = 2 * tolerance * weights[used] @ (np.abs(residuals) + tolerance)
+    assert_allclose(fit.rss, weights[used] @ residuals**2, atol=slack, rtol=0)
+    if not fit.problem.design.streamed:
+        assert_allclose(np.asarray(fit.residuals)[used], residuals, atol=tolerance, rtol=0)
+        leverage = weights[used] / total[level[used]] * np.diag(matrix)[level[used]]
+        assert_allclose(np.asarray(fit.leverage)[used], leverage, atol=1e-7)
+
+
+def run(case, seed, draw):
+    family, route, rows, tuned = CASES[case]
+    model = family(np.random.default_rng([case, seed]), fixed=route in (stream, sharded))
+    rng = np.random.default_rng([case, seed, draw])
+    units = Units(*pick(rng, (0, 1), (0, 1), (-3, 2.0**-10), (1.7e9, 2.0**20)))
+    smoother, value = model.settings(rng, units)
+
+    u = np.column_stack([draw_levels(rng, model.levels) for _ in range(model.columns or 1)])
+    levels = model.inputs(u if model.columns else u[:, 0], units)
+    level = pick(rng, np.arange(rows) % model.levels, rng.integers(model.levels, size=rows))
+    signal = np.sin(rng.uniform(2, 9) * (u - u.min(0)) / np.ptp(u, axis=0)).sum(1)[level]
+    curves = pick(rng, 0, 0, 1e6) + signal + pick(rng, 0.3, 0.3, 1e-3) * rng.normal(size=(3, rows))
+    weights = pick(rng, 1, 1, 1e6) * np.stack([draw_weights(rng, u[level, 0]) for _ in curves])
+
+    if smoother.penalized:
+        value *= weights[0].mean() * rows / model.levels
+    options = {} if tuned else {"smoother": smoother.with_value(value)}
+
+    def fit(function, *data, **more):
+        return function(*data, **{"smoother": smoother} | options | more)
+
+    for found, y, own in route(fit, levels[level], curves, weights):
+        check(found, model, levels, level, y, own)
+        assert found.converged
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize(
+    "case", range(len(CASES)), ids=[f"{f.__name__}-{route.__name__}-{rows}" for f, route, rows, _ in CASES]
+)
+def test_agrees_with_the_definition(case, seed):
+    failures = []
+    for draw in range(DRAWS):
+        try:
+            run(case, seed, draw)
+        except (AssertionError, ValueError, UserWarning) as error:
+            failures.append(f"run({case}, {seed}, {draw}): {' '.join(str(error).split())[:400]}")
+    if failures:
+        pytest.fail(f"{len(failures)} of {DRAWS} data sets fail.\n" + "\n".join(failures[:10]), pytrace=False)

@@ -1,0 +1,95 @@
+"""What is compiled, when it is compiled again, and how much of it is kept."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+from numpy.testing import assert_allclose
+
+import jaxsmooth as js
+
+X, Y = js.datasets.mcycle()
+
+
+def compiles(caplog, call):
+    caplog.clear()
+    with jax.log_compiles():
+        call()
+    return any("Compiling" in record.message for record in caplog.records)
+
+
+def miss(target, problem, lam):
+    return (js.df(problem, lam) - target) ** 2
+
+
+@pytest.mark.parametrize("options", [{}, {"errors": js.Robust()}, {"shared": True}], ids=str)
+def test_a_criterion_reads_what_it_captures_afresh(options):
+    scale, target, y = {}, np.zeros(2), [Y, -Y] if "shared" in options else Y
+
+    def criterion(problem, lam):
+        return miss(scale["now"] * (target * np.ones(2)).sum() * problem.n / len(X), problem, lam)
+
+    for scale["now"], target[:] in [(1, 3), (2, 3), (2, 4)]:
+        fit = js.fit(X, np.sin(np.array(y)) + X, js.PSpline(knots=20), criterion=criterion, **options)
+        assert_allclose(fit.df, scale["now"] * target.sum(), rtol=1e-4)
+
+
+def test_an_unchanged_criterion_and_a_partial_do_not_compile_again(caplog):
+    def df(criterion):
+        return js.fit(X, Y, js.PSpline(), criterion=criterion).df
+
+    def nine(problem, lam):
+        return miss(9.0, problem, lam)
+
+    assert_allclose([df(Partial(miss, 10.0)), df(nine)], [10, 9], rtol=1e-5)
+    assert not compiles(
+        caplog, lambda: assert_allclose([df(Partial(miss, 12.0)), df(nine)], [12, 9], rtol=1e-5)
+    )
+
+
+def test_a_prior_reads_what_it_captures_afresh(caplog):
+    def mean_df(prior):
+        return np.mean(np.asarray(js.sample(jax.random.key(0), X, Y, js.PSpline(), prior=prior, draws=50).df))
+
+    def near(centre, df):
+        return -20 * (df - centre) ** 2
+
+    centre = {}
+    prior = js.Prior(df=lambda df: near(centre["now"], df))
+    for centre["now"] in (11.0, 16.0):
+        assert abs(mean_df(prior) - centre["now"]) < 0.3
+    mean_df(js.Prior(df=Partial(near, 11.0)))
+    assert not compiles(
+        caplog, lambda: assert_allclose(mean_df(js.Prior(df=Partial(near, 16.0))), 16, atol=0.3)
+    )
+
+
+def test_batches_of_a_similar_length_do_not_compile(caplog):
+    def run(n):
+        fit = js.fit(X[:n], [Y[:n], -Y[:n], 2 * Y[:n]])
+        return fit.fitted, fit.residuals, fit.df
+
+    run(133)
+    assert not compiles(caplog, lambda: (run(90), run(61)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the memory maps.")
+def test_old_programs_give_up_their_memory_maps():
+    """In a process of its own, and with a low limit that a few programs reach."""
+    script = """
+import jaxsmooth as js
+from jaxsmooth import programs
+x, y = js.datasets.mcycle()
+js.fit(x, y, js.PSpline(lam=1.0)).df
+programs._MOST_MAPS, programs._LEAST_ROOM = programs.count_maps() + 1, 1
+for knots in range(3, 9):
+    assert 2 < js.fit(x, y, js.PSpline(lam=1.0, knots=knots)).df < knots + 4
+    print(programs.count_maps() - programs._MOST_MAPS)
+print(programs._MOST_MAPS - programs._uncleared)
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True).stdout
+    *excess, one_setting = map(int, output.split())
+    assert max(excess) < 2 * one_setting
