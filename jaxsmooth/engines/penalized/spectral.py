@@ -25,7 +25,7 @@ from jaxsmooth.engines.penalized.bases import (
     weighted_rows,
 )
 from jaxsmooth.engines.penalized.misfit import misfits
-from jaxsmooth.loops import block_length, when
+from jaxsmooth.loops import block_length
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
 from jaxsmooth.seam.problem import DF_MARGIN
@@ -34,6 +34,7 @@ from jaxsmooth.trees import pytree
 
 T = TypeVar("T")
 _GROUP = 4  # so many factors of a determinant cannot overflow
+_MAX_PASSES = 4  # each shrinks the residuals about a thousandfold
 
 
 class Response(NamedTuple):
@@ -61,12 +62,19 @@ class SpectralProblem(Problem):
 
     def respond(self, y: Array) -> Response:
         fixed, fixed_y = stop_gradient((self, y))
-        start = fixed._response(fixed_y, None)
 
-        def refine(response: Response) -> Response:
-            return fixed._response(fixed_y, jnp.where(fixed.steady, response.products * fixed._inverse, 0))
+        def refine(state: tuple) -> tuple:
+            # The pilot takes only what dominates, since a weak direction's large coefficient costs digits.
+            count, (pilot, products, squares, *_) = state
+            step = products * fixed._inverse
+            large = fixed.steady & (step * products > 1e-7 * squares)
+            return count + 1, fixed._response(fixed_y, pilot + jnp.where(large, step, 0))
 
-        response = when(start.floor < 1e-4 * start.squares, refine, start)
+        def cancels(state: tuple) -> Array:
+            count, response = state
+            return (response.floor < 1e-4 * response.squares) & (count < _MAX_PASSES)
+
+        _, response = jax.lax.while_loop(cancels, refine, (0, fixed._response(fixed_y, None)))
         products, squares = with_derivatives(response[1:3], SpectralProblem._sums, self, y, response.pilot)
         return response._replace(products=products, squares=squares)
 
