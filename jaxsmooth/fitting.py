@@ -70,7 +70,10 @@ def fit(
     if errors is not None:
         check_errors(errors, smoother, tuning)
         rows = jax.tree.map(sharded.gathered, rows)
-    result = grown(partial(_fit_rows, rows, tuning, errors, labels), smoother)
+    if isinstance(errors, Robust) and rows.y.ndim == 1:
+        # On too coarse a basis a real peak would be set aside, and then nothing would ask for a finer one.
+        smoother, _ = grown(partial(_fit_rows, rows, tuning, None, labels), smoother)
+    _, result = grown(partial(_fit_rows, rows, tuning, errors, labels), smoother)
     require_a_fit(result.status, result.problem)
     warn(result.status, message=partial(advise, result))
     return result

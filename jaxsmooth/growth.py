@@ -16,17 +16,13 @@ from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.seam.problem import CLEAR_MISFIT
 from jaxsmooth.status import FIRST_FAILURE, Status
 
-# With 500 knots in place of 30, even a random walk's GCV falls by a factor of only about 15. A larger gain
-# is signal, though with hardly any noise the residuals stay smooth on every basis.
-_BEYOND_NOISE = 30
 
-
-def grown(fit_with: Callable[[Smoother], Fit], smoother: Smoother) -> Fit:
-    """The fit, on finer bases where they help. A batch or a traced fit cannot change its shapes."""
+def grown(fit_with: Callable[[Smoother], Fit], smoother: Smoother) -> tuple[Smoother, Fit]:
+    """The smoother and its fit, on finer bases where they help. Batches and traced fits have fixed shapes."""
     fit = fit_with(smoother)
     tried: list[int] = []
     if fit.choice.misfits is None or fit.status.ndim or is_traced(fit.status):
-        return fit
+        return smoother, fit
     while np.asarray(fit.status) != Status.OK:
         scores = _misfits(fit)
         scores[tried] = 0
@@ -36,7 +32,7 @@ def grown(fit_with: Callable[[Smoother], Fit], smoother: Smoother) -> Fit:
         tried.append(column)
         ladder = smoother.finer(column, int(core.distinct_x(fit.problem.design)[column]))
         smoother, fit = _first_to_fit(fit_with, ladder, fit, column) or (smoother, fit)
-    return fit
+    return smoother, fit
 
 
 def _misfits(fit: Fit) -> np.ndarray:
@@ -55,10 +51,13 @@ def _first_to_fit(
 
     finest = fit_with(ladder[-1])  # each size compiles, and this one alone can rule out the rest
     gain = float(coarse.gcv) / float(finest.gcv)
+    # From 31 intervals, even a random walk gains only in proportion to their number. Twice that is signal,
+    # though with hardly any noise the residuals stay smooth on every basis.
+    beyond_noise = 2 * (1 + (finest.problem.df_limits()[1] - coarse.problem.df_limits()[1]) / 31)
     if not fits(finest):
-        return (ladder[-1], finest) if gain > _BEYOND_NOISE else None
+        return (ladder[-1], finest) if gain > beyond_noise else None
     # Many knots can absorb mild correlation, but they predict such noise less well than its neighbours do.
-    if gain <= coarse._read(_neighbours_gain, jax.device_put(column)) and gain <= _BEYOND_NOISE:
+    if gain <= coarse._read(_neighbours_gain, jax.device_put(column)) and gain <= beyond_noise:
         return None
     others = ((smoother, fit_with(smoother)) for smoother in ladder[:-1])
     return next((pair for pair in others if fits(pair[1])), (ladder[-1], finest))

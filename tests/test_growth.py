@@ -34,6 +34,17 @@ def test_data_without_noise_take_the_finest_basis():
     assert error(js.fit(X, FAST, js.PSpline()), FAST) < 2e-3
 
 
+def test_it_grows_on_tied_x():
+    x = np.repeat(np.linspace(0, 1, 200), 5)
+    truth = np.sin(36 * np.pi * x)
+    assert error(js.fit(x, truth + 0.2 * NOISE, js.PSpline()), truth) < 0.1
+
+
+def test_robust_does_not_set_aside_a_peak_that_more_knots_would_follow():
+    truth = 3 * np.exp(-(((X - 0.41) / 0.01) ** 2) / 2)
+    assert error(js.fit(X, truth + 0.1 * NOISE, js.PSpline(), errors=js.Robust()), truth) < 0.06
+
+
 def test_only_the_term_that_needs_it_grows():
     truth = FAST + np.sin(6 * OTHER)
     fit = js.fit(np.column_stack([OTHER, X]), truth + 0.1 * NOISE, js.Additive([js.PSpline()] * 2))

@@ -283,6 +283,7 @@ for use in (fit.plot, fit.to_frame, *adapters):
     "column",
     [
         lambda ids: pd.Series(ids, dtype="Int64"),
+        lambda ids: pd.array(ids, dtype="Int64"),
         lambda ids: pd.Series(ids, dtype="Int64").astype("category"),
         lambda ids: pd.DataFrame({"id": pd.array(ids, dtype="int64[pyarrow]")}),
         pl.Series,

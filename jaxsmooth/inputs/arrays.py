@@ -68,12 +68,12 @@ def refuse_categories(column: Any, name: str) -> None:
 def as_exact(column: Any) -> np.ndarray:
     """A column as an array. Beside a missing value NumPy would round integers, so they stay objects."""
     array = np.asanyarray(column)
-    if array.dtype.kind != "f" or not np.isnan(array).any():
+    if array.dtype.kind != "f" or isinstance(column, np.ndarray) or not np.isnan(array).any():
         return array
     if hasattr(column, "columns") and array.shape[1:] == (1,):
         column = column[column.columns[0]]
-    listed = getattr(column, "to_pylist", None) or getattr(column, "to_list", None)
-    return np.array(listed(), object) if listed else array
+    listing = [name for name in ("to_pylist", "to_list", "tolist") if hasattr(column, name)]
+    return np.array(getattr(column, listing[0])(), object) if listing else array
 
 
 def _without_objects(array: Any, name: str) -> Any:
@@ -82,6 +82,8 @@ def _without_objects(array: Any, name: str) -> Any:
     for item in array.flat if kind == "O" else array.flat[:1] if kind in "SUTmM" else []:
         if isinstance(item, str | bytes):
             raise TypeError(f"`{name}` holds text, such as '{item!s}'. {_conversion(item)}")
+        if hasattr(item, "calendar"):
+            raise TypeError(f"`{name}` holds cftime dates. Use jaxsmooth.xarray.smooth, or cftime.date2num.")
         if is_time(item) and (kind != "O" or not is_missing(item)):
             raise TypeError(
                 f"`{name}` holds dates or durations. Give numbers: dates suit only x, and the knots, "

@@ -19,7 +19,7 @@ class Variable(NamedTuple):
     """A column of x along which a basis is a spline."""
 
     column: int
-    pieces: int
+    intervals: int
     degree: int
 
 
@@ -45,7 +45,7 @@ class Basis(ABC):
         return []
 
     def bins(self, x: Array, splits: Array) -> Array:
-        """For each of the `variables`, each row's bin when the pieces are cut into so many equal parts."""
+        """For each of the `variables`, each row's bin when the intervals are cut into so many equal parts."""
         return jnp.zeros((0, len(x)), "int32")
 
     def root(self, design: Design) -> Array:

@@ -29,8 +29,8 @@ _SUSPECT = 3.0
 
 
 def _bin_count(xp: Any, distinct: Any) -> Any:
-    """A distinct x or two to a bin, and more on large data, where the bins must stay in the cache."""
-    return xp.minimum(4 * distinct // 5, xp.minimum(4096 + distinct // 64, 2**14))
+    """About one distinct x to a bin, and more on large data, where the bins must stay in the cache."""
+    return xp.minimum(distinct, xp.minimum(4096 + distinct // 64, 2**14))
 
 
 def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) -> Array | None:
@@ -41,12 +41,12 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
     design, variables = problem.design, curve.basis.variables
     if not variables or design.links is not None or len(design.x) <= _FEWEST_PAIRS:
         return None
-    columns, pieces, degrees = np.transpose(variables)
+    columns, intervals, degrees = np.transpose(variables)
     rows = jnp.sum(design.weights > 0) if design.streamed else design.n  # a stream shows only a sample
     summed = design.streamed or design.row_split is not None  # their levels are stand-ins
     distinct = rows if summed else count_levels(jnp.atleast_2d(design.levels))[columns]
-    splits = jnp.maximum(_bin_count(jnp, distinct) // pieces, 1)
-    size = max(_bin_count(np, len(design.x)), max(pieces))
+    splits = jnp.maximum(_bin_count(jnp, distinct) // intervals, 1)
+    size = max(_bin_count(np, len(design.x)), max(intervals))
     stride = max(stride for stride in _STRIDES if stride == 1 or 2 * _SAMPLE * stride <= len(design.x))
     floor = _NEGLIGIBLE * explained + 1e4 * problem.rounding
 
@@ -70,14 +70,14 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
         return [parts.sum(axis=0) for parts in design.row_split.collect(bin_sums, *data)]
 
     def scores(totals: list[Array], seen: Any, share: Any) -> Array:
-        def one(weights: Array, sums: Array, splits: Array, pieces: Array, degree: Array) -> Array:
-            occupied = jnp.minimum(pieces - 2, 1.5 * jnp.sum(weights > 0) / splits)
+        def one(weights: Array, sums: Array, splits: Array, intervals: Array, degree: Array) -> Array:
+            occupied = jnp.minimum(intervals, 1.5 * jnp.sum(weights > 0) / splits)
             own = jnp.minimum(occupied + degree, df)
             best = _largest_score(weights, sums, own * seen / design.n, floor * seen / design.n, share)
             # Any other terms use up rows, which leaves the correlation less certain.
             return best * jnp.sqrt(jnp.maximum(design.n - df, 0) / jnp.maximum(design.n - own, 1))
 
-        return jax.vmap(one)(totals[0], totals[1], splits, pieces, degrees)
+        return jax.vmap(one)(totals[0], totals[1], splits, intervals, degrees)
 
     share = jnp.clip(_SAMPLE / rows, 0.5 / _STRIDES[-1], 1)
 

@@ -149,13 +149,14 @@ class Pieces(Basis):
 
     @property
     def variables(self) -> list[Variable]:
-        return [Variable(0, self.frames.shape[-2], self.degree)]
+        return [Variable(0, self.frames.shape[-2] - 2, self.degree)]
 
     def bins(self, x: Array, splits: Array) -> Array:
         piece, _, t = self.locate(x)
+        count = splits[0].astype("int32")
         # An x on an edge, as on an even grid, must fall on the same side of it in any units.
-        part = jnp.clip(t * splits[0] + 1e-3, 0, splits[0] - 1)
-        return (piece * splits[0].astype("int32") + part.astype("int32"))[None]
+        part = jnp.clip(t * count + 1e-3, 0, count - 1).astype("int32")
+        return jnp.clip((piece - 1) * count + part, 0, (len(self.frames) - 2) * count - 1)[None]
 
     def terms(self, x: Array, degree: int, count: int, centres: Array | None = None) -> tuple[Array, Array]:
         """The piece that holds each x, and the first `count` terms there: sᵈ⁻ᵏtᵏ, or (t − centre)ᵏ."""
