@@ -122,8 +122,8 @@ class Fit(Views):
 
     @lazy
     def df(self) -> Array:
-        """tr L."""
-        return self._read(criteria.df)
+        """tr L. Each term of an additive model has its share, and the intercept takes the remaining 1."""
+        return self._read(_df)
 
     @lazy
     def rss(self) -> Array:
@@ -307,6 +307,10 @@ class Fit(Views):
 
     def __repr__(self) -> str:
         return summary(self)
+
+
+def _df(problem: Problem, value: Array) -> Array:
+    return problem.curve_df(value)
 
 
 def _fitted(problem: Problem, value: Array) -> Array:

@@ -33,11 +33,6 @@ class Term(Fit):
         return self.whole.smoother.terms[self.index]
 
     @property
-    def df(self) -> Array:
-        """The term's share of tr L. The intercept takes the remaining 1."""
-        return self._read(_df)
-
-    @property
     def fitted(self) -> Array:
         """The term at each row of the data."""
         return self.layout.restore(self._read(_fitted))
@@ -51,10 +46,6 @@ class Term(Fit):
 
     def __repr__(self) -> str:
         return f"Term {self.index}, a {type(self.problem.smoother).__name__}, of:\n{self.whole!r}"
-
-
-def _df(problem: Problem, value: Array) -> Array:
-    return problem.curve_df(value)
 
 
 def _fitted(problem: Problem, value: Array) -> Array:

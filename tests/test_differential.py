@@ -325,15 +325,25 @@ CASES = [
 ]
 
 
+class BeyondFloat64(Exception):
+    """The definition itself changes with the order of the rows, so it can judge nothing."""
+
+
 def check(fit, model, levels, level, y, weights):
     """Compare a fit with the definition on the weighted means at each distinct x."""
     total = np.bincount(level, weights, len(levels))
     offset, live = y[0], total > 0
     means = np.bincount(level, weights * (y - offset), len(levels)) / np.where(live, total, 1)
-    matrix = np.asarray(model.dense(levels, jax.device_get(fit.smoother), total))
+    smoother = jax.device_get(fit.smoother)
+    matrix = np.asarray(model.dense(levels, smoother, total))
     curve = matrix[:, live] @ means[live]
     tolerance = 1e-8 * np.ptp(y) + 1e-12 * abs(offset)
-    assert_allclose(np.asarray(fit.predict(levels))[live] - offset, curve[live], atol=tolerance, rtol=0)
+    predicted = np.asarray(fit.predict(levels)) - offset
+    if np.abs(predicted - curve)[live].max() > tolerance:
+        again = np.flip(np.asarray(model.dense(levels[::-1], smoother, total[::-1])))[:, live] @ means[live]
+        if np.abs(again - curve)[live].max() > 10 * tolerance:
+            raise BeyondFloat64
+    assert_allclose(predicted[live], curve[live], atol=tolerance, rtol=0)
     assert_allclose(fit.df, np.diag(matrix)[live].sum(), rtol=1e-7)
     used = weights > 0
     residuals = (y - offset - curve[level])[used]
@@ -376,11 +386,15 @@ def run(case, seed, draw):
     "case", range(len(CASES)), ids=[f"{f.__name__}-{route.__name__}-{rows}" for f, route, rows, _ in CASES]
 )
 def test_agrees_with_the_definition(case, seed):
-    failures = []
+    failures, unjudged = [], []
     for draw in range(DRAWS):
         try:
             run(case, seed, draw)
+        except BeyondFloat64:
+            unjudged.append(draw)
+            print(f"run({case}, {seed}, {draw}) is beyond float64.")
         except (AssertionError, ValueError, UserWarning) as error:
             failures.append(f"run({case}, {seed}, {draw}): {' '.join(str(error).split())[:400]}")
     if failures:
         pytest.fail(f"{len(failures)} of {DRAWS} data sets fail.\n" + "\n".join(failures[:10]), pytrace=False)
+    assert len(unjudged) <= DRAWS // 100

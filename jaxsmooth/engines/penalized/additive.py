@@ -126,7 +126,7 @@ class TermProblem(Problem):
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         basis, matrix = self._own()
-        directions = matrix @ self.whole.whitener(self.whole.lams(value))
+        directions = matrix @ self.whole.exact_whitener(value)
         return basis.squares(x, directions, jnp.ones(directions.shape[1]), deriv)
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:

@@ -5,7 +5,7 @@ needs two derivatives in every λ at once, which traces give for little more tha
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -38,6 +38,7 @@ from jaxsmooth.trees import pytree, static
 # A column counts as collinear when the others leave less than this share of its sum of squares.
 COLLINEAR = 1e-12
 _RIDGE = 1e-10
+_MAX_INFLATION = 1e7  # a variance inflation factor, which multiplies the rounding error
 
 
 class Expansion(NamedTuple):
@@ -162,14 +163,31 @@ class JointProblem(Problem):
             return linalg.whitener(self.gram + self.penalties.matrix(lam))
         return linalg.inverse_factor(linalg.qr_upper(jnp.vstack([self.penalties.root(lam), self.root])))
 
-    def whitener(self, lam: Array) -> Array:
+    def _corrected_factor(self, lam: Array) -> Array:
+        """CholeskyQR2: where the normal equations lose digits, a second pass over the rows restores them."""
+        whitener, design, sizes = self._factor(lam), self.design, jnp.diag(self.gram)
+        if self.root is not None or design.streamed or design.row_split or design.links is not None:
+            return whitener
+
+        def correct(whitener: Array) -> Array:
+            gram = self.basis.gram(design, without(whitener, (sizes == 0)[:, None]))
+            return whitener @ linalg.whitener(gram + whitener.T @ self.penalties.times(lam, whitener))
+
+        inflation = jnp.sum(whitener**2, axis=1) * (sizes + lam @ self.penalties.diagonals())
+        return when(jnp.max(inflation) > _MAX_INFLATION, correct, whitener)
+
+    def whitener(self, lam: Array, factor: Callable[[Any, Array], Array] = _factor) -> Array:
         """Triangular S with SSᵀ = (BᵀWB + P(λ))⁻¹."""
 
         def defined(whitener: Array, gram: Array, penalties: Penalties, lam: Array) -> Array:
             return follow_whitener(whitener, gram + penalties.matrix(lam))
 
-        whitener = self.frozen()._factor(stop_gradient(lam))
+        whitener = factor(self.frozen(), stop_gradient(lam))
         return with_derivatives(whitener, defined, whitener, self.gram, self.penalties, lam)
+
+    def exact_whitener(self, value: Array) -> Array:
+        """For df and variances, which depend on the weakest directions. It is too slow for a search."""
+        return self.whitener(self.lams(value), JointProblem._corrected_factor)
 
     def _times_gram(self, theta: Array) -> Array:
         if self.root is None:
@@ -192,8 +210,10 @@ class JointProblem(Problem):
 
     def unknown_dfs(self, value: Array) -> Array:
         """Each unknown's share of df."""
-        lam = self.lams(value)
-        return 1 - self._shrinkage(lam, self.whitener(lam))
+        return 1 - self._shrinkage(self.lams(value), self.exact_whitener(value))
+
+    def curve_df(self, value: Array) -> Array:
+        return jnp.sum(self.unknown_dfs(value))
 
     def _totals(self, lam: Array, whitener: Array) -> Totals:
         _, products, squares = self.response
@@ -245,14 +265,14 @@ class JointProblem(Problem):
 
     def _data_whitener(self, value: Array) -> Array:
         """The whitener without the unknowns whose columns hold only rounding error at the data."""
-        return without(self.whitener(self.lams(value)), (jnp.diag(self.gram) == 0)[:, None])
+        return without(self.exact_whitener(value), (jnp.diag(self.gram) == 0)[:, None])
 
     def leverage(self, value: Array) -> Array:
         ones = jnp.ones(len(self.gram))
         return hat_diagonal(self.basis, self.design, self._data_whitener(value), ones)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        return self.basis.squares(x, self.whitener(self.lams(value)), jnp.ones(len(self.gram)), deriv)
+        return self.basis.squares(x, self.exact_whitener(value), jnp.ones(len(self.gram)), deriv)
 
     def draw_theta(self, key: Array, value: Array) -> Array:
         return self.whitener(self.lams(value)) @ jax.random.normal(key, (len(self.gram),))
