@@ -398,3 +398,8 @@ def test_agrees_with_the_definition(case, seed):
     if failures:
         pytest.fail(f"{len(failures)} of {DRAWS} data sets fail.\n" + "\n".join(failures[:10]), pytrace=False)
     assert len(unjudged) <= DRAWS // 100
+
+
+@pytest.mark.parametrize("draw", [(19, 0, 46), (18, 3, 75), (11, 3, 31)], ids=["tensor", "sharded", "banded"])
+def test_a_rare_draw_where_the_normal_equations_lose_digits(draw):
+    run(*draw)

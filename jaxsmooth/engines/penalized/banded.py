@@ -258,11 +258,13 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
         (log_det, rest_), (result, _) = jax.jvp(at, (a, 1 - a), (slope, 1 - slope))
         return result, log_det, rest_
 
+    # The border carries all the data, and cancels down to what they say of the coefficients that it replaces.
+    sizes = jnp.where(kept[:size, None], gram, jnp.sum(gram[:, 0])) * diagonal
     cases = [
         bordered,
         plain,
         (bordered[1] * diagonal, bordered[1], *plain[2:]),
-        (gram, gram * diagonal, *plain[2:]),
+        (gram, sizes, *plain[2:]),
     ]
     a = jnp.array([0.0, 1, 0, 1])
     traces, log_dets, rests = jax.vmap(trace)(a, 1 - a, *map(jnp.stack, zip(*cases, strict=True)))

@@ -61,6 +61,7 @@ class JointProblem(Problem):
     span: Any = None  # (2, J): log λ, rough then smooth
     free_log_det: Any = None  # log|XᵀWX|
     expansion: Expansion | None = None
+    has_all_rows: bool = static(default=True)  # a stream holds a sample of them, and a device its share
 
     @classmethod
     def build(cls, lams: Sequence[Any], status: Array, order: Sequence[int] = (), **fields: Any) -> Self:
@@ -166,7 +167,7 @@ class JointProblem(Problem):
     def _corrected_factor(self, lam: Array) -> Array:
         """CholeskyQR2: where the normal equations lose digits, a second pass over the rows restores them."""
         whitener, design, sizes = self._factor(lam), self.design, jnp.diag(self.gram)
-        if self.root is not None or design.streamed or design.row_split or design.links is not None:
+        if self.root is not None or not self.has_all_rows or design.links is not None:
             return whitener
 
         def correct(whitener: Array) -> Array:

@@ -219,7 +219,9 @@ def problem_of(blank: Blank, moments: Moments) -> Problem:
         )
     else:
         centres = {} if columns is None else {"centres": columns / n}
-        problem = dataclasses.replace(blank, design=design, gram=moments.gram, root=moments.root, **centres)
+        problem = dataclasses.replace(
+            blank, design=design, gram=moments.gram, root=moments.root, has_all_rows=False, **centres
+        )
         problem, response = problem.assessed(), moments.response
     return dataclasses.replace(
         problem,
