@@ -25,7 +25,7 @@ from jaxsmooth.engines.penalized.bases import (
     weighted_rows,
 )
 from jaxsmooth.engines.penalized.misfit import misfits
-from jaxsmooth.loops import block_length
+from jaxsmooth.loops import block_length, when
 from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design, Problem, Smoother, Totals
 from jaxsmooth.seam.problem import DF_MARGIN
@@ -63,18 +63,18 @@ class SpectralProblem(Problem):
     def respond(self, y: Array) -> Response:
         fixed, fixed_y = stop_gradient((self, y))
 
-        def refine(state: tuple) -> tuple:
+        def refine(response: Response) -> Response:
             # The pilot takes only what dominates, since a weak direction's large coefficient costs digits.
-            count, (pilot, products, squares, *_) = state
+            pilot, products, squares, *_ = response
             step = products * fixed._inverse
             large = fixed.steady & (step * products > 1e-7 * squares)
-            return count + 1, fixed._response(fixed_y, pilot + jnp.where(large, step, 0))
+            return fixed._response(fixed_y, pilot + jnp.where(large, step, 0))
 
-        def cancels(state: tuple) -> Array:
-            count, response = state
-            return (response.floor < 1e-4 * response.squares) & (count < _MAX_PASSES)
+        # From a `while_loop`, XLA would lift the basis's rows, and store them even if it never ran.
+        def attempt(response: Response, _: None) -> tuple[Response, None]:
+            return when(response.floor < 1e-4 * response.squares, refine, response), None
 
-        _, response = jax.lax.while_loop(cancels, refine, (0, fixed._response(fixed_y, None)))
+        response = jax.lax.scan(attempt, fixed._response(fixed_y, None), length=_MAX_PASSES)[0]
         products, squares = with_derivatives(response[1:3], SpectralProblem._sums, self, y, response.pilot)
         return response._replace(products=products, squares=squares)
 
