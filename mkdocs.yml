@@ -34,5 +34,6 @@ nav:
   - Performance: performance.md
   - moving.md
   - extending.md
+  - contributing.md
   - troubleshooting.md
   - api.md

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxsmooth as js
 from benchmarks.data import wave
-from jaxsmooth.programs import count_maps
+from jaxsmooth.support.programs import count_maps
 
 
 def settings():

@@ -1,6 +1,7 @@
 """Fit the motorcycle data three ways, and save a figure."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +11,14 @@ import jaxsmooth as js
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m jaxsmooth", description=__doc__)
-    parser.add_argument(
-        "figure", nargs="?", type=Path, default=Path("mcycle.png"), help="default: mcycle.png"
-    )
+    parser.add_argument("figure", nargs="?", type=Path, default="mcycle.png", help="default: %(default)s")
     figure = parser.parse_args().figure
 
     x, y = js.datasets.mcycle()
+    by_gcv = partial(js.fit, x, y, js.PSpline(), criterion="gcv")
     fits = {
-        "GCV on a grid": js.fit(
-            x, y, js.PSpline(), criterion="gcv", search=js.Grid(np.logspace(-2, 5, 1000))
-        ),
-        "descent on log GCV": js.fit(x, y, js.PSpline(), criterion="gcv", search=js.Descent(start=1e4)),
+        "GCV on a grid": by_gcv(search=js.Grid(np.logspace(-2, 5, 1000))),
+        "descent on log GCV": by_gcv(search=js.Descent(start=1e4)),
         "REML": js.fit(x, y, js.PSpline()),
     }
     print(f"Penalised splines on the motorcycle data, n = {len(x)}")
@@ -28,7 +26,7 @@ def main() -> None:
         print(f"{name:<20}λ = {fit.smoother.lam:<8.4g}df = {fit.df:<7.2f}on {fit.df.device}")
 
     try:
-        from jaxsmooth.plot.axes import plt
+        from jaxsmooth.results.plot.axes import plt
     except ModuleNotFoundError as error:
         raise SystemExit(str(error)) from error
     _, axes = plt.subplots(1, len(fits), figsize=(12, 3.6), sharey=True, layout="constrained")

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_result_size
-from jaxsmooth.levels import distinct_levels, level_quantiles
-from jaxsmooth.numerics import clamp, ratio
+from jaxsmooth.support.checks import MAX_DEGREE, definition, require_count, require_result_size
+from jaxsmooth.support.levels import distinct_levels, level_quantiles
+from jaxsmooth.support.numerics import clamp, ratio
 
 MAX_COLUMNS = 10**4  # a penalty on so many has as many entries as a dense matrix may
 Bounds = ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -60,7 +61,7 @@ def wrap(x: Array, bounds: Bounds) -> Array:
     lower, upper = jnp.asarray(bounds, float)
     moved = x - jnp.floor((x - lower) / (upper - lower)) * (upper - lower)
     # Rounding can leave it just outside. Clipping the value alone keeps its derivative.
-    return jax.lax.stop_gradient(jnp.clip(moved, lower, upper)) + (moved - jax.lax.stop_gradient(moved))
+    return stop_gradient(jnp.clip(moved, lower, upper)) + (moved - stop_gradient(moved))
 
 
 def row_products(left: Array, right: Array) -> Array:
@@ -99,9 +100,8 @@ def bspline(x: ArrayLike, knots: ArrayLike, bounds: Bounds, degree: int = 3, der
 def _bspline(x: ArrayLike, sequence: Array, degree: int, deriv: int) -> Array:
     require_count(deriv, "deriv", 0)
     inside, beyond = _split(x, (sequence[degree], sequence[-degree - 1]))
-    values = _continue(
-        evaluate(inside, sequence, degree, deriv), evaluate(inside, sequence, degree, 1), beyond, deriv
-    )
+    values, slopes = (evaluate(inside, sequence, degree, order) for order in (deriv, 1))
+    values = _continue(values, slopes, beyond, deriv)
     return jnp.where(jnp.all(jnp.diff(sequence) >= 0), values, jnp.nan)
 
 

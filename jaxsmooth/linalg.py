@@ -33,20 +33,13 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 def svd(matrix: Array) -> tuple[Array, Array]:
     """Singular values and Vᵀ, with no derivative. The QR algorithm keeps a graded matrix's small values."""
-    return _one_at_a_time(
-        lambda a: tuple(jax.lax.linalg.svd(a, algorithm=jax.lax.linalg.SvdAlgorithm.QR)[1:]), matrix
-    )
+    algorithm = jax.lax.linalg.SvdAlgorithm.QR
+    return _one_at_a_time(lambda a: tuple(jax.lax.linalg.svd(a, algorithm=algorithm)[1:]), matrix)
 
 
-def _solve_by(
-    routine: Callable[..., Array], transposed: Callable[..., Array], matrix: Array, right: Array
-) -> Array:
-    return jax.lax.custom_linear_solve(
-        lambda x: matrix @ x,
-        right,
-        lambda _, b: _one_at_a_time(routine, matrix, b),
-        lambda _, b: _one_at_a_time(transposed, matrix, b),
-    )
+def _solve_by(routine: Callable, transposed: Callable, matrix: Array, right: Array) -> Array:
+    solvers = [lambda _, b, f=f: _one_at_a_time(f, matrix, b) for f in (routine, transposed)]
+    return jax.lax.custom_linear_solve(lambda x: matrix @ x, right, *solvers)
 
 
 @jax.jit

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxsmooth import basis, linalg
-from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_result_size
-from jaxsmooth.numerics import EPS, gauss_legendre
 from jaxsmooth.status import Status, flag
+from jaxsmooth.support.checks import MAX_DEGREE, definition, require_count, require_result_size
+from jaxsmooth.support.numerics import EPS, gauss_legendre
 
 MAX_ADAPTIVE = 100  # penalties
 
@@ -106,7 +107,7 @@ class Separated(NamedTuple):
 def split(penalty: Array, rank: int | None) -> Separated:
     """Separate the null space, so that no λ is large enough to leak rounding error into it."""
     size = len(penalty)
-    fixed = jax.lax.stop_gradient(penalty)
+    fixed = stop_gradient(penalty)
     finite = jnp.all(jnp.isfinite(fixed))
     fixed = jnp.where(finite, fixed, jnp.eye(size))
     diagonal = jnp.abs(jnp.diag(fixed))
@@ -122,6 +123,6 @@ def split(penalty: Array, rank: int | None) -> Separated:
     status = jnp.maximum(flag(~valid, Status.BAD_PENALTY), flag(misranked, Status.BAD_RANK))
 
     coordinates = scale[:, None] * vectors
-    change = penalty - jax.lax.stop_gradient(penalty)  # zero, but it carries the derivative
+    change = penalty - stop_gradient(penalty)  # zero, but it carries the derivative
     moved = coordinates.T @ (change + change.T) @ coordinates / 2
     return Separated(coordinates, jnp.diag(jnp.where(free, 0, values)) + moved, nullity, status)

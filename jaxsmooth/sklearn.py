@@ -1,18 +1,20 @@
 """The smoothers as a scikit-learn regressor."""
 
-import dataclasses
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxsmooth.fitting import DEFAULT, fit
+from jaxsmooth.errors.ar1 import AR1
 from jaxsmooth.inputs.frames import has_times, read_labelled, read_new_x, require_no_categories
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.inputs.settings import in_days
-from jaxsmooth.optional import load
 from jaxsmooth.seam import Smoother
-from jaxsmooth.smoothers.additive import Additive, Linear
 from jaxsmooth.smoothers.pspline import PSpline
+from jaxsmooth.smoothers.terms.additive import Additive
+from jaxsmooth.smoothers.terms.linear import Linear
+from jaxsmooth.support.optional import load
+from jaxsmooth.verbs.fit import DEFAULT, fit
 
 if TYPE_CHECKING:
     from sklearn import base
@@ -32,6 +34,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
 
     Args:
         smoother: Any smoother. A search can set its fields, as in `smoother__lam`.
+        errors: As for `jaxsmooth.fit`. A `column` counts among all the features.
         criterion: As for `jaxsmooth.fit`.
         search: As for `jaxsmooth.fit`.
         df: As for `jaxsmooth.fit`.
@@ -42,21 +45,31 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
     """
 
     def __init__(
-        self, smoother: Smoother | None = None, *, criterion: Any = None, search: Any = None, df: Any = None
+        self,
+        smoother: Smoother | None = None,
+        *,
+        errors: Any = None,
+        criterion: Any = None,
+        search: Any = None,
+        df: Any = None,
     ) -> None:
-        self.smoother, self.criterion, self.search, self.df = smoother, criterion, search, df
+        self.smoother, self.errors = smoother, errors
+        self.criterion, self.search, self.df = criterion, search, df
 
     def set_params(self, **params: Any) -> Self:
-        """Set parameters. A smoother is immutable, so `smoother__field` replaces it with a changed copy."""
-        nested = [name for name in params if name.startswith("smoother__")]
-        fields = {name.removeprefix("smoother__"): params.pop(name) for name in nested}
+        """Smoothers and error models are immutable, so setting `smoother__lam` makes a changed copy."""
+        nested = {key: params.pop(key) for key in list(params) if key.startswith(("smoother__", "errors__"))}
         super().set_params(**params)
-        if fields:
-            self.smoother = dataclasses.replace(self.smoother or DEFAULT, **fields)  # type: ignore[type-var]
+        for owner, default in {"smoother": DEFAULT, "errors": AR1()}.items():
+            if fields := {k.removeprefix(f"{owner}__"): v for k, v in nested.items() if k.startswith(owner)}:
+                setattr(self, owner, replace(getattr(self, owner) or default, **fields))
         return self
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to X of shape (n, features). `sample_weight` holds inverse variances, not frequencies."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, sigma: Any = None) -> Self:
+        """Fit to X of shape (n, features). `sample_weight` holds inverse variances, not frequencies.
+
+        In its place, `sigma` gives the known s.d. of each error.
+        """
         labels = Labels()
         require_no_categories(X, "X")
         if has_times(X):
@@ -65,22 +78,23 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
             X, y = validation.check_X_y(days, y, dtype=float, y_numeric=True, ensure_min_samples=2)
         else:
             X, y = validation.validate_data(self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2)
-        weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight, float)
-        if weights.shape != y.shape:
+        weights = None if sample_weight is None else np.asarray(sample_weight, float)
+        if weights is not None and weights.shape != y.shape:
             raise ValueError(
                 f"`sample_weight` has shape {weights.shape}. Give one for each of {len(y)} rows."
             )
-        if not weights.any():
+        if weights is not None and not weights.any():
             raise ValueError("Every `sample_weight` is zero. Give some rows a positive weight.")
-        smoother, self.columns_ = self.smoother, np.arange(X.shape[1])
+        smoother, errors, self.columns_ = self.smoother, self.errors, np.arange(X.shape[1])
         if smoother is None:
-            smoother, self.columns_ = _default_model(X[weights != 0])
-        smoother, search, _ = in_days(labels, smoother, self.search)
-        options = {"criterion": self.criterion, "search": search, "df": self.df}
-        found = fit(X[:, self.columns_], y, smoother, weights=weights, **options)
+            smoother, self.columns_ = _default_model(X if weights is None else X[weights != 0])
+            errors = _renumbered(errors, self.columns_.tolist())
+        smoother, search, errors = in_days(labels.of_columns(self.columns_), smoother, self.search, errors)
+        options = {"errors": errors, "criterion": self.criterion, "search": search, "df": self.df}
+        found = fit(X[:, self.columns_], y, smoother, weights=weights, sigma=sigma, **options)
         if not labels.x and hasattr(self, "feature_names_in_"):
             labels = Labels(tuple(Variable(name) for name in self.feature_names_in_))
-        self._labels, self.fit_ = labels, dataclasses.replace(found, labels=labels.of_columns(self.columns_))
+        self._labels, self.fit_ = labels, replace(found, labels=labels.of_columns(self.columns_))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -93,6 +107,15 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
         else:
             X = validation.validate_data(self, X, dtype=float, reset=False)
         return np.array(self.fit_.in_days.predict(X[:, self.columns_])).ravel()
+
+
+def _renumbered(errors: Any, columns: list[int]) -> Any:
+    """The error model, with any `column` counted among the features that are used."""
+    if (column := getattr(errors, "column", None)) is None:
+        return errors
+    if column not in columns:
+        raise ValueError(f"`column` is {column}. Give one of the features that are used: {columns}.")
+    return replace(errors, column=columns.index(column) if len(columns) > 1 else None)
 
 
 def _default_model(X: np.ndarray) -> tuple[Smoother, np.ndarray]:

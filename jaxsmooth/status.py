@@ -1,6 +1,7 @@
 """Why a fit failed or deserves a second look, as a code that survives `jit` and `vmap`."""
 
 from enum import IntEnum
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,3 +82,7 @@ _MESSAGES = {
 def flag(condition: ArrayLike, status: Status) -> Array:
     """`status` where the condition holds, and OK elsewhere."""
     return jnp.where(condition, np.int32(status), np.int32(Status.OK))
+
+
+def worst(*statuses: ArrayLike) -> Array:
+    return reduce(jnp.maximum, statuses)  # type: ignore[return-value]

@@ -10,16 +10,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth import core, kernels
-from jaxsmooth.checks import MAX_DEGREE, require, require_count, require_pair, require_x64
-from jaxsmooth.fitting import fit
+from jaxsmooth.core.read import read
+from jaxsmooth.dense import kernels
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.points import read_points
-from jaxsmooth.loops import map_blocks
-from jaxsmooth.numerics import gauss_legendre, ratio
-from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.seam import Problem, Smoother, block_size
 from jaxsmooth.smoothers.local import Windowed
+from jaxsmooth.support.checks import MAX_DEGREE, require, require_count, require_pair, require_x64
+from jaxsmooth.support.loops import map_blocks
+from jaxsmooth.support.numerics import gauss_legendre, ratio
 from jaxsmooth.trees import with_axes
+from jaxsmooth.verbs.fit import fit
 
 __all__ = ["Asymptotic", "Exact", "asymptotic", "exact", "integrated_risk", "optimal_bandwidth"]
 
@@ -69,12 +70,11 @@ def exact(
     points = x if x_new is None else arrays.as_floats(x_new, "x_new")
     mean = fit(x, truth(x), smoother, weights=weights)
     estimate = mean.predict(points, deriv)
-    bias = estimate - jnp.broadcast_to(
-        _derivative(truth, deriv)(points) if deriv else truth(points), estimate.shape
-    )
+    target = _derivative(truth, deriv)(points) if deriv else truth(points)
+    bias = estimate - jnp.broadcast_to(target, estimate.shape)
 
     rows, layout, _ = read_points(points, smoother)
-    variance = layout.restore(core.read(_variance, mean.problem, mean.choice.value, rows, options=(deriv,)))
+    variance = layout.restore(read(_variance, mean.problem, mean.choice.value, rows, options=(deriv,)))
     variance = _read_sigma2(sigma2) * variance.reshape(bias.shape)
     return Exact(bias, variance, bias**2 + variance)
 
@@ -140,9 +140,7 @@ def _variance(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
     if not problem.smoother.penalized:
         return problem.variance(value, x, deriv)
     inverse = ratio(1.0, problem.design.weights)
-    return map_blocks(
-        lambda point: problem.rows(value, point[None], deriv)[0] ** 2 @ inverse, x, problem.block_size
-    )
+    return map_blocks(lambda t: problem.rows(value, t[None], deriv)[0] ** 2 @ inverse, x, block_size(problem))
 
 
 def _require_value(smoother: Smoother) -> None:

@@ -2,23 +2,41 @@
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import MISSING, field, replace
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
 T = TypeVar("T")
 # Where x holds dates, a position along x may be a date, and a length a duration.
-Unit = Literal["position", "length"]
+Unit = Literal["position", "length"] | None
 
 
-def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
+def static(default: Any = MISSING, **options: Any) -> Any:
     """A field that shapes the compiled program."""
-    return dataclasses.field(default=default, metadata={"static": True}, **options)
+    return field(default=default, metadata={"static": True}, **options)
 
 
-def traced(default: Any = dataclasses.MISSING, *, ndim: int, unit: Unit | None = None, **options: Any) -> Any:
-    """A user's array, with `ndim` axes for one curve. Any more are batch axes."""
-    return dataclasses.field(default=default, metadata={"ndim": ndim, "unit": unit}, **options)
+def traced(default: Any = MISSING, *, ndim: int, unit: Unit = None, valid: str = "", **options: Any) -> Any:
+    """A user's array, with `ndim` axes for one curve. Any more are batch axes. `valid` words its range."""
+    return field(default=default, metadata={"ndim": ndim, "unit": unit, "valid": valid}, **options)
+
+
+def filled_in() -> Any:
+    """A field that is None only while its record is being built."""
+    return None
+
+
+def fields_of(record: Any, base: Any, **changes: Any) -> dict[str, Any]:
+    """The record's values for the fields of a base class, with which to build another of its subclasses."""
+    return {own.name: getattr(record, own.name) for own in dataclasses.fields(base)} | changes
+
+
+def metadata(record: Any, key: str) -> dict[str, Any]:
+    """What each field was declared with, by its name."""
+    return {own.name: own.metadata.get(key) for own in dataclasses.fields(record)}
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))
@@ -37,9 +55,7 @@ class Several(tuple):
     """The entries of a field that holds several arrays or records, some of which may be None."""
 
 
-jax.tree_util.register_pytree_node(
-    Several, lambda items: (tuple(items), None), lambda _, items: Several(items)
-)
+jax.tree_util.register_pytree_node(Several, lambda own: (tuple(own), None), lambda _, own: Several(own))
 
 
 def map_fields(function: Callable[[str, Any, int], Any], record: T) -> T:
@@ -52,12 +68,9 @@ def map_fields(function: Callable[[str, Any, int], Any], record: T) -> T:
             return map_fields(lambda inner, *rest: function(f"{name}.{inner}", *rest), value)
         return value if value is None or isinstance(value, Count) else function(name, value, ndim)
 
-    changes = {
-        field.name: visit(field.name, getattr(record, field.name), field.metadata["ndim"])
-        for field in dataclasses.fields(record)  # type: ignore[arg-type]
-        if "ndim" in field.metadata
-    }
-    return dataclasses.replace(record, **changes)  # type: ignore[type-var]
+    axes = {name: ndim for name, ndim in metadata(record, "ndim").items() if ndim is not None}
+    changes = {name: visit(name, getattr(record, name), ndim) for name, ndim in axes.items()}
+    return replace(record, **changes)  # type: ignore[type-var]
 
 
 def with_axes(tree: T, count: int) -> T:
@@ -68,3 +81,16 @@ def with_axes(tree: T, count: int) -> T:
 def per_row(mask: Any, x: Any) -> Any:
     """A mask of the rows, shaped to broadcast against a vector or a matrix x."""
     return mask if x.ndim == 1 else mask[:, None]
+
+
+def take(tree: T, index: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def select(condition: Array, chosen: T, other: T) -> T:
+    """`where` for each pair of leaves, whose leading axes are the condition's."""
+
+    def pick(one: Array, other: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(one))), one, other)
+
+    return jax.tree.map(pick, chosen, other)

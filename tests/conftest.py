@@ -17,6 +17,7 @@ os.environ["MPLBACKEND"] = "Agg"
 
 import hypothesis
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -28,3 +29,17 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def compiles(caplog):
+    """A function that says whether a call compiles anything."""
+
+    def compiles(call):
+        caplog.clear()
+        with jax.log_compiles():
+            call()
+        return any("Compiling" in record.message for record in caplog.records)
+
+    assert compiles(lambda: jax.jit(lambda x: x + 1)(1.0)), "JAX has changed how it logs."
+    return compiles

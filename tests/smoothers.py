@@ -1,6 +1,7 @@
 """The smoothers that the shared suite runs. A new one joins with a line in CASES."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
@@ -96,21 +97,36 @@ def cosines(x):
     return jnp.cos(np.pi * x[:, None] * np.arange(14)[None])
 
 
+SHAPES = {
+    "gaussian": lambda u: np.exp(-(u**2) / 2),
+    "boxcar": lambda u: 1.0 * (np.abs(u) <= 1),
+    "triangular": lambda u: np.maximum(1 - np.abs(u), 0),
+    "epanechnikov": lambda u: np.maximum(1 - u**2, 0),
+    "biweight": lambda u: np.maximum(1 - u**2, 0) ** 2,
+    "tricube": lambda u: np.maximum(1 - np.abs(u) ** 3, 0) ** 3,
+}
+
+
+def textbook_rows(x, smoother, weights, targets=None, deriv=0):
+    """Weighted least squares at each target, in NumPy. The engine shares its windows with `js.dense`."""
+    rows, h = [], float(smoother.bandwidth)
+    for target in x if targets is None else targets:
+        u = (x - target) / h
+        roots = np.sqrt(weights * SHAPES[smoother.kernel](u))
+        powers = np.vander(u, smoother.degree + 1, increasing=True)
+        rows.append(np.linalg.pinv(roots[:, None] * powers)[deriv] * roots * math.factorial(deriv) / h**deriv)
+    return np.array(rows)
+
+
 CASES = {
     "SmoothingSpline": Case(
         js.SmoothingSpline(), 1e-3, lambda x, s, w: js.dense.smoothing_spline(x, s.lam, w)
     ),
     "PSpline": Case(js.PSpline(), 1e-3, dense_pspline),
     "Penalized": Case(js.Penalized(np.diag(np.arange(14.0) ** 4)), 1e-2, dense_penalized, cosines),
-    "NadarayaWatson": Case(
-        js.NadarayaWatson(), 0.05, lambda x, s, w: js.dense.nadaraya_watson(x, s.bandwidth, weights=w)
-    ),
-    "LocalPolynomial": Case(
-        js.LocalPolynomial(), 0.07, lambda x, s, w: js.dense.local_polynomial(x, s.bandwidth, weights=w)
-    ),
-    "LocalAverage": Case(
-        js.LocalAverage(), 0.1, lambda x, s, w: js.dense.local_average(x, s.bandwidth, w), smooth=False
-    ),
+    "NadarayaWatson": Case(js.NadarayaWatson(), 0.05, textbook_rows),
+    "LocalPolynomial": Case(js.LocalPolynomial(), 0.07, textbook_rows),
+    "LocalAverage": Case(js.LocalAverage(), 0.1, textbook_rows, smooth=False),
     "Regressogram": Case(
         js.Regressogram(), 6, lambda x, s, w: js.dense.regressogram(x, s.bins, s.bounds, w), smooth=False
     ),

@@ -69,7 +69,7 @@ def test_spread_curves_stay_where_they_lie():
     x, curves = X[::400], np.sin(6 * X[::400]) + Y[:400].reshape(8, 50)
     curves[1, 7] = np.nan
     fit = js.fit(x, spread(curves), SPLINE)
-    assert fit.problem.directions.sharding.spec[0] == fit.fitted.sharding.spec[0] == "devices"
+    assert fit.problem.spectrum.directions.sharding.spec[0] == fit.fitted.sharding.spec[0] == "devices"
     assert_allclose(fit.fitted, [js.fit(x, y, SPLINE).fitted for y in curves], atol=1e-6)
 
 

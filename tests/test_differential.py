@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
@@ -18,7 +19,10 @@ from scipy.linalg import null_space
 from smoothers import cosines, dense_adaptive, dense_penalized, spline_matrices
 
 import jaxsmooth as js
-from jaxsmooth.kernels import KERNELS
+from jaxsmooth.dense.kernels import KERNELS
+from jaxsmooth.errors.model import ErrorModel, Findings, solutions
+from jaxsmooth.seam.problem import reweight
+from jaxsmooth.trees import pytree
 
 ROUNDS, REPEATS = map(int, os.environ.get("DIFFERENTIAL", "1x1").split("x"))
 DRAWS = 5 * REPEATS
@@ -286,6 +290,26 @@ def sharded(fit, x, curves, weights):
     return [(fit(js.fit, x, y, weights=w), curves[0], weights[0])]
 
 
+@jax.jit
+def thin(problem):
+    shares = jnp.arange(len(problem.y)) % 5 / 4
+    return reweight(problem, problem.design.weights * shares), Findings(kept=shares)
+
+
+@pytree
+class Thinned(ErrorModel):
+    """It takes away some or all of each row's weight."""
+
+    def solve(self, batches, tuning):
+        return solutions(tuning, tuple(map(thin, batches)))
+
+
+def reweighted(fit, x, curves, weights):
+    found = fit(js.fit, x, curves[0], weights=weights[0], errors=Thinned())
+    assert 0 < found.n < np.count_nonzero(weights[0])
+    return [(found, curves[0], np.asarray(found.weights))]
+
+
 # The smoother, the route, the number of rows, and whether the value is tuned. A comment names the size
 # beyond which another engine takes over.
 CASES = [
@@ -322,6 +346,11 @@ CASES = [
     (compact_tree, alone, 1200, False),  # 1,024 rows: a tree for the fitted values
     (regressogram, groups, 240, True),
     (polynomial, batch, 240, True),
+    (adaptive, stream, 240, False),
+    (pspline, reweighted, 480, False),
+    (additive, reweighted, 480, False),
+    (smoothing_spline, reweighted, 480, False),
+    (local, reweighted, 240, False),
 ]
 
 
@@ -349,7 +378,7 @@ def check(fit, model, levels, level, y, weights):
     residuals = (y - offset - curve[level])[used]
     slack = 2 * tolerance * weights[used] @ (np.abs(residuals) + tolerance)
     assert_allclose(fit.rss, weights[used] @ residuals**2, atol=slack, rtol=0)
-    if not fit.problem.design.streamed:
+    if fit.layout.size:  # a stream has no rows
         assert_allclose(np.asarray(fit.residuals)[used], residuals, atol=tolerance, rtol=0)
         leverage = weights[used] / total[level[used]] * np.diag(matrix)[level[used]]
         assert_allclose(np.asarray(fit.leverage)[used], leverage, atol=1e-7)

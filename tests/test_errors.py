@@ -82,7 +82,7 @@ def test_rho_and_lam_minimise_reml_together_and_move_with_the_data():
     found = np.log([fit.smoother.lam, fit.errors.length])
     best = minimize(lambda t: gls(x, y, np.ones(len(x)), fit.smoother.knots, *np.exp(t))[2], found + 0.3)
     assert_allclose(found, best.x, atol=1e-3)
-    assert_allclose(fit.notes.reml_gain, js.fit(x, y, js.PSpline()).reml - fit.reml, rtol=1e-8)
+    assert_allclose(fit.findings.reml_gain, js.fit(x, y, js.PSpline()).reml - fit.reml, rtol=1e-8)
     assert "REML gain" in repr(fit)
 
     def outcome(y):
@@ -91,6 +91,47 @@ def test_rho_and_lam_minimise_reml_together_and_move_with_the_data():
     move = np.random.default_rng(0).normal(size=len(y))
     slope = jax.jit(lambda y: jax.jvp(outcome, (y,), (move,))[1])(y)
     assert_allclose(slope, (outcome(y + 1e-4 * move) - outcome(y - 1e-4 * move)) / 2e-4, rtol=1e-4)
+
+
+def test_shared_curves_take_the_one_rho_and_lam_that_minimise_their_reml():
+    x, y = correlated_sample()
+    knots, other = np.linspace(0.1, 0.9, 9), x**2 + (y - np.sin(6 * x))[::-1]
+    curves = np.stack([y, other, np.nan * y])
+    with pytest.warns(UserWarning, match="1 of 3 curves gave NaN"):
+        fit = js.fit(x, curves, js.PSpline(knots=knots), errors=js.AR1(), shared=True)
+
+    def reml(t):
+        """Each curve's own, with the σ² that it profiled out replaced by their common one."""
+        precision, free = np.linalg.inv(np.exp(-np.abs(x[:, None] - x) / np.exp(t[1]))), len(x) - 2
+        own = [gls(x, curve, np.ones(len(x)), knots, *np.exp(t)) for curve in curves[:2]]
+        squares = np.array(
+            [c @ precision @ (c - parts[0] @ c) for c, parts in zip(curves, own, strict=False)]
+        )
+        return sum(parts[2] for parts in own) + free * np.sum(np.log(squares.mean() / squares))
+
+    found = np.log([fit.smoother.lam[0], fit.errors.length[0]])
+    assert_allclose(found, minimize(reml, found + 0.3).x, atol=1e-3)
+    assert fit.errors.length[0] == fit.errors.length[1]
+
+
+def test_shared_curves_judge_outliers_on_one_scale():
+    x, y, _ = sample(200)
+    noise = y - np.sin(6 * x)
+    curves = np.sin(6 * x) + np.stack([noise, noise[::-1], np.where(np.arange(200) == 7, 0.3, noise / 20)])
+    curves[0, 3] = 9
+    alone, shared = (js.fit(x, curves, js.PSpline(), errors=js.Robust(), shared=s) for s in (False, True))
+    assert np.asarray(alone.set_aside)[[0, 2], [3, 7]].tolist() == [True, True]
+    assert np.asarray(shared.set_aside)[[0, 2], [3, 7]].tolist() == [True, False]
+    again = js.fit(x, curves, shared.smoother.with_value(None), weights=shared.weights, shared=True)
+    assert_allclose(again.fitted, shared.fitted, atol=1e-6)
+
+
+def test_robust_leaves_the_knots_where_all_the_rows_put_them():
+    x, y, _ = sample(200)
+    fit = js.fit(x, np.where(x == x.max(), -999, y), js.PSpline(), errors=js.Robust())
+    assert fit.set_aside[np.argmax(x)]
+    assert_allclose(fit.smoother.knots, js.basis.quantile_knots(x, 30))
+    assert fit.smoother.bounds[1] == x.max()
 
 
 def test_known_errors_fix_the_scale():
@@ -122,7 +163,7 @@ def test_outliers_drive_neither_the_curve_nor_its_smoothness():
 def test_robust_says_whether_its_weights_settled(monkeypatch):
     curves = np.sin(6 * X) + 0.2 * np.random.default_rng(0).standard_t(2, (20, len(X)))
     assert js.fit(X, curves, js.Polynomial(degree=5), errors=js.Robust()).converged.all()
-    monkeypatch.setattr("jaxsmooth.robust._MAX_STEPS", 1)
+    monkeypatch.setattr("jaxsmooth.errors.robust._MAX_STEPS", 1)
     with pytest.warns(UserWarning, match="weights of Robust.. did not settle"):
         fit = js.fit(X, curves[0], js.Polynomial(degree=5, max_degree=7), errors=js.Robust())
     assert not fit.converged

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,13 +12,15 @@ from scipy.linalg import block_diag
 from scipy.optimize import minimize_scalar
 
 import jaxsmooth as js
-from jaxsmooth.inputs.groups import batches, read_labels
+from jaxsmooth.inputs.groups import blocks, read_labels
 
 RNG = np.random.default_rng(0)
 SIZES = {"a": 9, "b": 30, "c": 60}
 GROUPS = RNG.permutation(np.repeat(list(SIZES), list(SIZES.values())))
 X, W = RNG.uniform(size=len(GROUPS)), RNG.uniform(0.5, 2, len(GROUPS))
 Y = np.sin(6 * X + (GROUPS == "b")) + 0.25 * RNG.normal(size=len(X))
+NOT_NUMBERS = {"errors", "findings", "in_days", "labels", "path", "smoother", "terms", "to_frame", "to_scipy"}
+NOT_NUMBERS |= {name for name in dir(js.Fit) if name.startswith("plot")}
 
 
 def test_each_group_gets_the_fit_that_it_gets_alone():
@@ -35,6 +38,37 @@ def test_each_group_gets_the_fit_that_it_gets_alone():
         assert_allclose(np.asarray(fits.residuals)[rows], alone.residuals, atol=1e-6)
         assert_allclose(fits[label].fitted, alone.fitted, atol=1e-6)
         assert_allclose(fits.value[j], alone.smoother.lam, rtol=1e-5)
+
+
+def test_groups_have_every_result_of_a_single_fit():
+    spline, points, key = js.PSpline(lam=1e-3, knots=4), np.array([0.4, 0.5]), jax.random.key(0)
+    fits, rows = js.fit_groups(X, Y, GROUPS, spline, weights=W), GROUPS == "b"
+    alone = js.fit(X[rows], Y[rows], spline, weights=W[rows])
+    calls = dict.fromkeys(["predict", "se", "band", "noise"], (points,)) | {"draws": (key, points)}
+    for name in [name for name in dir(js.Fit) if name[0] != "_" and name not in NOT_NUMBERS]:
+        own, expected = (getattr(fit, name) for fit in (fits["b"], alone))
+        if callable(expected):
+            own, expected = (method(*calls.get(name, ())) for method in (own, expected))
+        assert_allclose(own, expected, rtol=1e-7, err_msg=name)
+        if name != "matrix":
+            every = getattr(fits, name)(*calls[name]) if name in calls else getattr(fits, name)
+            every = np.stack(every, axis=1) if name == "band" else np.asarray(every)
+            assert_allclose(every[rows if len(every) == len(X) else 1], expected, rtol=1e-7, err_msg=name)
+    assert_allclose(fits.smoother.knots[1], alone.smoother.knots)
+    assert_allclose(fits["b"].to_scipy()(points), alone.predict(points))
+    assert_allclose(fits["b"].to_frame(), alone.to_frame(), rtol=1e-7)
+    for name in [name for name in dir(js.Fit) if name.startswith("plot")]:
+        getattr(fits["b"], name)()
+    plt.close("all")
+    with pytest.raises(AttributeError, match=r"fits\[label\].matrix"):
+        fits.matrix()
+
+
+def test_a_groups_terms_have_its_own_rows():
+    x, model = np.column_stack([X, W]), js.Additive([js.PSpline(lam=1e-3, knots=4), js.Linear()])
+    term, rows = js.fit_groups(x, Y, GROUPS, model)["b"].terms[0], GROUPS == "b"
+    alone = js.fit(x[rows], Y[rows], model).terms[0]
+    assert_allclose([term.fitted, term.residuals], [alone.fitted, alone.residuals], atol=1e-9)
 
 
 @pytest.mark.parametrize("criterion", ["gcv", "reml"])
@@ -80,7 +114,7 @@ def test_a_shared_batch_leaves_out_a_hopeless_curve():
 def test_one_huge_group_does_not_multiply_the_memory():
     codes = np.repeat(np.arange(20_001), [10**6] + [7] * 20_000)
     for whole in (False, True):
-        cut = list(batches(codes, whole))
+        cut = list(blocks(codes, whole))
         assert sum(batch.rows.size for batch in cut) < 1.3 * len(codes)
         rows = np.concatenate([batch.rows[: len(batch.members)].ravel() for batch in cut])
         assert np.array_equal(np.sort(rows[rows >= 0]), np.arange(len(codes)))
@@ -119,7 +153,7 @@ def test_shared_groups_lower_for_cuda():
 def test_the_progress_bar_leaves_multiprocessing_alone():
     script = """
 import multiprocessing
-from jaxsmooth.progress import progress_bar
+from jaxsmooth.support.progress import progress_bar
 progress_bar("rows").close()
 assert multiprocessing.get_start_method(allow_none=True) is None
 """

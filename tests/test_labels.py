@@ -242,11 +242,9 @@ def test_compare_tabulates_the_scores():
     ]
 
 
-def test_names_stay_out_of_compiled_programs(caplog):
+def test_names_stay_out_of_compiled_programs(compiles):
     js.fit(FRAME.day, FRAME.accel).predict(FRAME.day)
-    with jax.log_compiles():
-        js.fit(FRAME.time, FRAME.twice).predict(FRAME.time)
-    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert not compiles(lambda: js.fit(FRAME.time, FRAME.twice).predict(FRAME.time))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda fit: pickle.loads(pickle.dumps(fit))])

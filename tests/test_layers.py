@@ -1,33 +1,37 @@
-"""Imports point down the layers, and optional packages are never imported by name."""
+"""Imports point down the layers, deferred ones too, and optional packages are never imported by name."""
 
 import ast
+import dataclasses
 import graphlib
 import re
 import sys
 from pathlib import Path
 
 import jaxsmooth
+from jaxsmooth import seam
 
 PACKAGE = Path(jaxsmooth.__file__).parent
+DOCS = Path(__file__).parents[1] / "docs"
 # From the top. A module may import from its own layer and those below.
 LAYERS = [
     "__main__",
     "__init__",
-    "plot sklearn xarray tables datasets",
-    "fitting groups streams sampling theory plugin",
-    "error_models growth options preparing reporting scores result summary terms views",
-    "core pooling spread robust",
+    "sklearn xarray theory datasets",
+    "verbs",
+    "results",
+    "errors",
+    "core",
     "inference",
-    "search criteria",
+    "search",
     "inputs",
-    "smoothers errors",
+    "smoothers",
     "engines",
-    "dense basis penalty kernels",
+    "dense basis penalty",
     "seam",
-    "checks trees loops levels numerics status derivatives devices distinct linalg"
-    " optional programs progress",
+    "status trees linalg support",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
 def imports(node, deferred=False):
@@ -42,35 +46,35 @@ def imports(node, deferred=False):
         yield from imports(child, deferred or isinstance(node, ast.FunctionDef))
 
 
+def module_of(name):
+    parts = name.split(".")[1:]
+    paths = (parts[:count] + end for count in range(len(parts), -1, -1) for end in ([], ["__init__"]))
+    return next(module for module in map(".".join, paths) if module in MODULES)
+
+
 IMPORTS = [
-    (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), name, deferred)
-    for path in PACKAGE.rglob("*.py")
+    (source, name, deferred)
+    for source, path in MODULES.items()
     for name, deferred in imports(ast.parse(path.read_text(encoding="utf-8")))
 ]
-INTERNAL = {
-    (source, [*name.split("."), "__init__"][1], deferred)
-    for source, name, deferred in IMPORTS
-    if name.split(".")[0] == "jaxsmooth"
-}
+EDGES = {(source, module_of(name), late) for source, name, late in IMPORTS if name.startswith("jaxsmooth")}
 
 
-def test_every_module_has_a_layer():
-    assert {name for edge in INTERNAL for name in edge[:2]} - set(DEPTH) == set()
+def test_every_folder_has_a_layer():
+    assert {module.split(".")[0] for module in MODULES} == set(DEPTH)
 
 
 def test_imports_point_down():
-    """The one exception: tables and plots are reached through methods that import them when called."""
-    upward = {edge for edge in INTERNAL if DEPTH.get(edge[1], 99) < DEPTH.get(edge[0], 0)}
-    assert upward <= {
-        (source, target, True) for source in ("views", "groups") for target in ("plot", "tables")
-    }
+    assert [edge for edge in EDGES if DEPTH[edge[1].split(".")[0]] < DEPTH[edge[0].split(".")[0]]] == []
 
 
-def test_imports_have_no_cycle():
+def test_imports_have_no_circle():
+    """The one exception: a fit's terms, tables and plots are imported by the methods that return them."""
+    views = {(source, True) for source in ("results.views", "results.groups")}
     graph = {
-        source: {t for s, t, deferred in INTERNAL if s == source != t and not deferred} for source in DEPTH
+        module: {t for s, t, late in EDGES if s == module and (s, late) not in views} for module in MODULES
     }
-    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(DEPTH)
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
 def test_only_the_dependencies_are_imported_by_name():
@@ -79,14 +83,23 @@ def test_only_the_dependencies_are_imported_by_name():
     assert not [name for _, name, _ in IMPORTS if "._src" in name]
 
 
-def test_the_layers_above_the_seam_know_no_smoother():
-    """Those that do are built on one: the default, the sums of a basis, and the theory of kernels."""
-    knowing = {s for s, t, _ in INTERNAL if t in ("smoothers", "engines") and DEPTH[s] < DEPTH["smoothers"]}
-    assert knowing == {"__init__", "fitting", "sklearn", "streams", "spread", "theory", "plugin"}
+def test_searches_and_inference_know_only_the_seam():
+    above, below = ("search.", "inference."), ("smoothers.", "engines.")
+    assert [edge for edge in EDGES if edge[0].startswith(above) and edge[1].startswith(below)] == []
+
+
+def test_the_seam_is_small_and_the_manual_names_all_of_it():
+    abstract = seam.Smoother.__abstractmethods__ | seam.Problem.__abstractmethods__
+    fields = {field.name for field in dataclasses.fields(seam.Problem)}
+    optional = {name for name in dir(seam.Smoother) + dir(seam.Problem) if name[0] != "_"} - abstract - fields
+    assert len(optional) <= 30
+    manual = (DOCS / "extending.md").read_text(encoding="utf-8")
+    assert [name for name in optional if not re.search(rf"`{name}\b", manual)] == []
 
 
 def test_only_linalg_factorises_on_a_device():
     """Two batched factorisations in one program can hang."""
     call = re.compile(r"(jnp|lax|jax\.scipy)\.linalg(\.(?!norm|det)| import (?!block_diag$))", re.M)
-    found = [path.name for path in PACKAGE.rglob("*.py") if call.search(path.read_text(encoding="utf-8"))]
-    assert found == ["linalg.py"]
+    assert [name for name, path in MODULES.items() if call.search(path.read_text(encoding="utf-8"))] == [
+        "linalg"
+    ]

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.integrate import quad
-from smoothers import sample
+from smoothers import sample, textbook_rows
 
 import jaxsmooth as js
-from jaxsmooth.kernels import KERNELS
+from jaxsmooth.dense.kernels import KERNELS
 
 X, Y, W = sample()
 N = 1100  # enough for the fast paths
@@ -141,6 +141,25 @@ def test_fast_leverages_and_variances_match_the_definition():
     assert_allclose(variance, rows**2 @ (1 / weights), rtol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "degree"), [("gaussian", 1), ("boxcar", 0), ("epanechnikov", 1), ("tricube", 2)]
+)
+def test_a_large_tuned_fit_is_weighted_least_squares(kernel, degree):
+    rng = np.random.default_rng(0)
+    x, weights = rng.beta(1, 3, 80_000), rng.uniform(0.5, 2, 80_000)
+    y = np.sin(12 * x) + rng.normal(size=len(x)) / np.sqrt(weights)
+    fit = js.fit(x, y, js.LocalPolynomial(degree=degree, kernel=kernel), weights=weights)
+    rows = np.r_[np.argmin(x), np.argsort(x)[-20], :20]
+    matrix = textbook_rows(x, fit.smoother, weights, x[rows])
+    assert_allclose(np.asarray(fit.fitted)[rows], matrix @ y, atol=1e-8)
+    assert_allclose(np.asarray(fit.leverage)[rows], matrix[np.arange(len(rows)), rows], rtol=1e-7)
+    assert_allclose(
+        fit.predict(x[rows], degree), textbook_rows(x, fit.smoother, weights, x[rows], degree) @ y, rtol=1e-6
+    )
+    assert_allclose(fit.rss, weights @ np.asarray(fit.residuals) ** 2, rtol=1e-8)
+    assert np.std(fit.fitted - np.sin(12 * x)) < 0.04
+
+
 def test_a_spike_stays_inside_its_windows():
     x, y, _ = large()
     spiked = np.where(np.arange(N) == 7, 1e30, y)
@@ -201,9 +220,9 @@ def test_the_search_finds_the_lowest_of_many_dips(kernel, criterion, seed, cycle
     x = rng.beta(1, rng.choice([1, 4]), size=30)
     y, smoother = np.sin(6 * cycles * x) + noise * rng.normal(size=len(x)), js.LocalPolynomial(kernel=kernel)
     fit = js.fit(x, y, smoother, criterion=criterion)
-    values = np.geomspace(np.min(fit.path.values), np.max(fit.path.values), 2000)
-    scores = getattr(js, criterion)(js.prepare(x, y, smoother), values)
-    assert getattr(fit, criterion) <= np.min(scores) * (1 + 1e-4)
+    problem, values = js.prepare(x, y, smoother), np.geomspace(1e-4, 1e3, 2000)
+    dfs, scores = np.array([js.df(problem, values), getattr(js, criterion)(problem, values)])
+    assert getattr(fit, criterion) <= np.min(scores[(dfs > 2.001) & (dfs < 0.9 * len(x))]) * (1 + 1e-4)
 
 
 def test_an_exact_line_takes_the_smoothest_fit():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -12,13 +13,6 @@ from numpy.testing import assert_allclose
 import jaxsmooth as js
 
 X, Y = js.datasets.mcycle()
-
-
-def compiles(caplog, call):
-    caplog.clear()
-    with jax.log_compiles():
-        call()
-    return any("Compiling" in record.message for record in caplog.records)
 
 
 def miss(target, problem, lam):
@@ -37,7 +31,7 @@ def test_a_criterion_reads_what_it_captures_afresh(options):
         assert_allclose(fit.df, scale["now"] * target.sum(), rtol=1e-4)
 
 
-def test_an_unchanged_criterion_and_a_partial_do_not_compile_again(caplog):
+def test_an_unchanged_criterion_and_a_partial_do_not_compile_again(compiles):
     def df(criterion):
         return js.fit(X, Y, js.PSpline(), criterion=criterion).df
 
@@ -45,12 +39,10 @@ def test_an_unchanged_criterion_and_a_partial_do_not_compile_again(caplog):
         return miss(9.0, problem, lam)
 
     assert_allclose([df(Partial(miss, 10.0)), df(nine)], [10, 9], rtol=1e-5)
-    assert not compiles(
-        caplog, lambda: assert_allclose([df(Partial(miss, 12.0)), df(nine)], [12, 9], rtol=1e-5)
-    )
+    assert not compiles(lambda: assert_allclose([df(Partial(miss, 12.0)), df(nine)], [12, 9], rtol=1e-5))
 
 
-def test_a_prior_reads_what_it_captures_afresh(caplog):
+def test_a_prior_reads_what_it_captures_afresh(compiles):
     def mean_df(prior):
         return np.mean(np.asarray(js.sample(jax.random.key(0), X, Y, js.PSpline(), prior=prior, draws=50).df))
 
@@ -62,18 +54,29 @@ def test_a_prior_reads_what_it_captures_afresh(caplog):
     for centre["now"] in (11.0, 16.0):
         assert abs(mean_df(prior) - centre["now"]) < 0.3
     mean_df(js.Prior(df=Partial(near, 11.0)))
-    assert not compiles(
-        caplog, lambda: assert_allclose(mean_df(js.Prior(df=Partial(near, 16.0))), 16, atol=0.3)
-    )
+    assert not compiles(lambda: assert_allclose(mean_df(js.Prior(df=Partial(near, 16.0))), 16, atol=0.3))
 
 
-def test_batches_of_a_similar_length_do_not_compile(caplog):
+def test_batches_of_a_similar_length_do_not_compile(compiles):
     def run(n):
         fit = js.fit(X[:n], [Y[:n], -Y[:n], 2 * Y[:n]])
         return fit.fitted, fit.residuals, fit.df
 
     run(133)
-    assert not compiles(caplog, lambda: (run(90), run(61)))
+    assert not compiles(lambda: (run(90), run(61)))
+
+
+@pytest.mark.parametrize("errors", [None, js.Robust()], ids=str)
+def test_each_class_of_sizes_compiles_once(errors, compiles):
+    def run(n):
+        x = np.linspace(0, 1, n)
+        fit = js.fit(x, np.sin(9 * x**2) + np.cos(np.arange(n) ** 2.0), spline, errors=errors)
+        return fit.fitted, fit.df, fit.predict(x)
+
+    spline = js.PSpline(lam=0.1, knots=13)  # no other test has compiled it
+    for first, last in [(257, 1024), (4097, 8192)]:
+        assert compiles(partial(run, first))
+        assert not compiles(partial(run, last))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the memory maps.")
@@ -81,7 +84,7 @@ def test_old_programs_give_up_their_memory_maps():
     """In a process of its own, and with a low limit that a few programs reach."""
     script = """
 import jaxsmooth as js
-from jaxsmooth import programs
+from jaxsmooth.support import programs
 x, y = js.datasets.mcycle()
 js.fit(x, y, js.PSpline(lam=1.0)).df
 programs._MOST_MAPS, programs._LEAST_ROOM = programs.count_maps() + 1, 1

@@ -6,7 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
+from jaxsmooth.core.tuning import choose
 from jaxsmooth.engines.penalized.banded import BandedProblem
+from jaxsmooth.search.criteria import CRITERIA
 
 RNG = np.random.default_rng(0)
 X = np.sort(RNG.uniform(size=120))
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*gave NaN")
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr("jaxsmooth.core._MANY_DESIGNS", 2)
+    monkeypatch.setattr("jaxsmooth.core.build._MANY_DESIGNS", 2)
 
 
 def ragged(seed):
@@ -73,7 +75,7 @@ def test_it_lowers_for_cuda():
 @pytest.mark.parametrize(("criterion", "size"), [("cv", 10**4), ("gcv", 10**7)])
 def test_large_grids_run_in_bounded_memory(criterion, size):
     def chosen(problem, grid):
-        return js.core.choose(problem, js.Grid(grid), js.criteria.CRITERIA[criterion])
+        return choose(problem, js.Grid(grid), CRITERIA[criterion])
 
     rows = jax.ShapeDtypeStruct((10**5,), float)
     problem = jax.eval_shape(lambda x, y: js.prepare(x, y, js.PSpline()), rows, rows)

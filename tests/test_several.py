@@ -12,7 +12,10 @@ from scipy.linalg import block_diag, null_space
 from smoothers import CASES, additive_matrices, dense_additive, dense_pspline, dense_tensor, sample
 
 import jaxsmooth as js
-from jaxsmooth import loops
+from jaxsmooth.engines.bases.basis import Basis
+from jaxsmooth.smoothers.terms.term import Block, Term
+from jaxsmooth.support import loops
+from jaxsmooth.trees import pytree, static, traced
 
 PAIR = CASES["Additive"].smoother
 SMALL = js.PSpline(knots=8)
@@ -329,3 +332,49 @@ def test_a_bad_penalty_in_a_list_is_named(bad):
     basis, _, y = overlapping()
     with pytest.raises(ValueError, match=r"symmetric and positive semi-definite.*`penalty\[1\]`"):
         js.fit(basis, y, js.Penalized([np.eye(10), bad, np.eye(10)]))
+
+
+@pytree
+class Dummies(Basis):
+    count: int = static()
+
+    @property
+    def size(self):
+        return self.count + 1
+
+    def rows(self, x, deriv):
+        return jnp.column_stack([jnp.ones(len(x)), jax.nn.one_hot(x, self.count)])
+
+    def coefficients(self, theta):
+        return theta[1:]
+
+
+@pytree
+class RandomEffect(Term):
+    """A term from outside the package, which is not centred."""
+
+    lam: object = traced(default=None, ndim=0)
+    size, centred = 5, False
+
+    def block(self, design):
+        basis, held = Dummies(count=4), jnp.arange(5) > 0
+        status = jnp.array(0, "int32")
+        return Block(
+            self, status, basis, basis.own_gram(design), ~held, held[None] * 1.0, jnp.zeros((1, 5, 5))
+        )
+
+
+def test_an_additive_model_takes_any_term():
+    x, category = X[:, 0], np.arange(len(X)) % 7 % 4
+    y = Y + category
+    fit = js.fit(np.column_stack([x, category]), y, js.Additive([js.PSpline(knots=5), RandomEffect()]))
+    spline, effect = fit.smoother.terms
+    curve, dummies = np.asarray(js.basis.bspline(x, spline.knots, spline.bounds)), np.eye(4)[category]
+    basis = np.hstack([curve, dummies])
+    penalty = block_diag(
+        spline.lam * js.penalty.derivative(spline.knots, spline.bounds), effect.lam * np.eye(4)
+    )
+    coef = np.linalg.solve(basis.T @ basis + penalty, basis.T @ y)
+    assert_allclose(fit.fitted, basis @ coef, atol=1e-8)
+    assert_allclose(fit.terms[1].fitted, dummies @ coef[-4:], atol=1e-8)
+    assert_allclose(fit.coef[np.r_[0, -4:0]], np.append(np.mean(curve @ coef[:-4]), coef[-4:]), atol=1e-8)

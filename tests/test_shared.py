@@ -44,15 +44,22 @@ def test_agrees_with_the_dense_definition(case):
         assert_allclose(getattr(fit, score), getattr(js.dense, score)(matrix, Y, weights), rtol=1e-9)
 
 
-def test_standard_errors_follow_their_definition_and_bands_surround_the_curve(case):
+def test_standard_errors_follow_their_definition(case):
     x = case.inputs(X)
     fit = js.fit(x, Y, fixed(case), weights=W)
     matrix = np.asarray(fit.matrix())
     variance = np.diag(matrix) / W if case.smoother.penalized else matrix**2 @ (1 / W)
     assert_allclose(fit.se(x), np.sqrt(fit.sigma2 * variance), rtol=1e-8)
+
+
+def test_a_95_percent_band_covers_about_95_percent(case):
+    x, truth = case.inputs(X), np.sin(6 * X)
+    curves = truth + 0.25 * np.random.default_rng(0).normal(size=(200, len(X))) / np.sqrt(W)
+    fit = js.fit(x, curves, fixed(case), weights=W)
+    if isinstance(case.smoother, js.Regressogram):  # its band is for the mean of each bin
+        truth = js.fit(x, truth, fixed(case), weights=W).fitted
     lower, upper = np.array(fit.band(x))
-    assert np.mean((lower < np.sin(6 * X)) & (np.sin(6 * X) < upper)) > 0.6
-    assert np.all(upper - lower > 3 * np.asarray(fit.se(x)))
+    assert 0.92 < np.mean((lower < truth) & (truth < upper)) < 0.98
 
 
 def test_cv_is_real_leave_one_out(case):
@@ -139,16 +146,14 @@ def test_gradients_pass_through_a_batch_with_weights_of_its_own(name):
     assert_allclose(gradient @ direction, expected, rtol=2e-5)
 
 
-def test_new_data_of_a_similar_size_do_not_compile(case, caplog):
+def test_new_data_of_a_similar_size_do_not_compile(case, compiles):
     def run(n):
         fit = js.fit(inputs[n], sample(n, seed=n)[1], case.smoother)
         return fit.fitted, fit.df, fit.residuals, fit.predict(inputs[n][: n // 2])
 
     inputs = {n: np.asarray(case.inputs(sample(n, seed=n)[0])) for n in (48, 61, 130)}
     run(48)
-    with jax.log_compiles():
-        run(61), run(130)
-    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert not compiles(lambda: (run(61), run(130)))
 
 
 def test_lowers_for_cuda(case):

@@ -148,8 +148,12 @@ def test_the_search_is_no_worse_than_a_fine_grid(criterion):
     for seed in range(int(os.environ.get("JAXSMOOTH_TEST_SETS", 16))):
         x, y = hard_data(seed, 20 + 37 * seed % 237)
         fit = js.fit(x, y, criterion=criterion)
-        grid = np.geomspace(*np.asarray(fit.path.values)[[0, -1]], 2000)
-        best = np.min(getattr(js, criterion)(fit.problem, grid))
+        # The documented range, found apart from the search: by df, on a grid that overshoots both ends.
+        problem, grid = js.prepare(x, y), np.geomspace(1e-36, 1e6, 4000)
+        dfs, scores = np.array([js.df(problem, grid), getattr(js, criterion)(problem, grid)])
+        most = min(0.9 * len(x), len(np.unique(x)) - 1e-3)
+        assert dfs[-1] < 2.001 < most < dfs[0]
+        best = np.min(scores[(dfs > 2.001) & (dfs < most)])
         assert getattr(fit, criterion) <= best + 1e-10 * abs(best), seed
 
 
@@ -158,7 +162,7 @@ def test_a_large_fit_finds_a_fine_ripple_under_a_trend():
     x, noise = rng.uniform(size=20_000), rng.normal(size=20_000)
     for cycles, height in [(0, 0), (600, 1.5)]:
         fit = js.fit(x, np.sin(6 * x) + height * np.sin(2 * np.pi * cycles * x) + noise)
-        scores = js.reml(fit.problem, np.geomspace(*np.asarray(fit.path.values)[[0, -1]], 45))
+        scores = js.reml(fit.problem, np.geomspace(1e-14, 1e4, 45))
         assert fit.reml <= np.min(scores) + 1e-7
         assert fit.df > 2 * cycles
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
-from jaxsmooth import loops, progress
+from jaxsmooth.support import loops, progress
 
 N = 20_000
 RNG = np.random.default_rng(0)

@@ -8,17 +8,6 @@ from jaxsmooth.dense.projection import polynomial, regressogram
 from jaxsmooth.dense.scores import cv, df, gcv, rss
 from jaxsmooth.dense.splines import additive, penalized, smoothing_spline
 
-__all__ = [
-    "additive",
-    "cv",
-    "df",
-    "gcv",
-    "local_average",
-    "local_polynomial",
-    "nadaraya_watson",
-    "penalized",
-    "polynomial",
-    "regressogram",
-    "rss",
-    "smoothing_spline",
-]
+__all__ = ["additive", "penalized", "polynomial", "regressogram", "smoothing_spline"]
+__all__ += ["local_average", "local_polynomial", "nadaraya_watson"]
+__all__ += ["cv", "df", "gcv", "rss"]

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth import kernels
-from jaxsmooth.checks import MAX_DEGREE, definition, require_count, require_matrix_size
+from jaxsmooth.dense import kernels
 from jaxsmooth.dense.scores import weights_or_ones
-from jaxsmooth.levels import distinct_levels
+from jaxsmooth.support.checks import MAX_DEGREE, definition, require_count, require_matrix_size
+from jaxsmooth.support.levels import distinct_levels
 
 
 @definition("degree", "kernel", "deriv")
@@ -76,9 +76,8 @@ def local_rows(window: kernels.Window, x: Array, weights: Array, deriv: int) -> 
     """
     weights = weights * window.weight(x[None])
     done: list[tuple[Array, Array, Array]] = []
-    for k, (column, at_target) in enumerate(
-        zip(window.basis(x[None]), window.basis_at_target(deriv), strict=True)
-    ):
+    columns = zip(window.basis(x[None]), window.basis_at_target(deriv), strict=True)
+    for k, (column, at_target) in enumerate(columns):
         # The second sweep removes what rounding left of the first.
         for earlier, earlier_at_target, inverse_norm in 2 * done:
             overlap = jnp.sum(weights * earlier * column, 1, keepdims=True) * inverse_norm

@@ -1,15 +1,15 @@
 """Smoother matrices of least-squares projections."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jaxsmooth import linalg
-from jaxsmooth.checks import definition, require_count
+from jaxsmooth.dense.kernels import edge_tolerance
 from jaxsmooth.dense.local import arrays
-from jaxsmooth.kernels import edge_tolerance
-from jaxsmooth.levels import distinct_levels
+from jaxsmooth.support.checks import definition, require_count
+from jaxsmooth.support.levels import distinct_levels
 
 MAX_POLYNOMIAL_DEGREE = 100
 
@@ -34,7 +34,7 @@ def polynomial(
     require_max_degree(max_degree)
     x, weights, targets = arrays(x, weights, x_new)
     distinct, count = distinct_levels(x, weights > 0)
-    low, high = jax.lax.stop_gradient((distinct[0], distinct[count - 1]))
+    low, high = stop_gradient((distinct[0], distinct[count - 1]))
     kept = jnp.arange(max_degree + 1) <= degree
 
     def basis(x: Array) -> Array:
@@ -72,7 +72,7 @@ def regressogram(
 
 def bin_index(x: Array, bins: ArrayLike, bounds: Array) -> Array:
     """The bin of each x, from 0, with edges closed up to rounding. It is −1 below, and `bins` above."""
-    x, bins, (low, high) = jax.lax.stop_gradient((x, jnp.asarray(bins, float), bounds))
+    x, bins, (low, high) = stop_gradient((x, jnp.asarray(bins, float), bounds))
     tolerance = edge_tolerance(low, high)
     index = jnp.clip(jnp.floor((x - low + tolerance) / (high - low) * bins), -1, bins - 1)
     return jnp.where(x - high > tolerance, bins, index)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.checks import definition
-from jaxsmooth.numerics import EPS
+from jaxsmooth.support.checks import definition
+from jaxsmooth.support.numerics import EPS
 
 
 def weights_or_ones(weights: ArrayLike | None, size: int) -> Array:

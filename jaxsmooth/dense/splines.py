@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxsmooth import linalg
 from jaxsmooth.basis import bspline, knot_sequence
-from jaxsmooth.checks import definition, require_matrix_size
 from jaxsmooth.dense.scores import weights_or_ones
 from jaxsmooth.penalty import derivative_root, split
 from jaxsmooth.status import Status
+from jaxsmooth.support.checks import definition, require_matrix_size
 
 
 @definition("rank")
@@ -67,9 +67,7 @@ def smoothing_spline(x: ArrayLike, lam: ArrayLike, weights: ArrayLike | None = N
 
 
 @definition()
-def _smoothing_spline(
-    basis: Array, knots: Any, bounds: Any, lam: ArrayLike, weights: ArrayLike | None
-) -> Array:
+def _smoothing_spline(basis: Array, knots: Any, bounds: Any, lam: ArrayLike, weights: Any) -> Array:
     """Ω is never formed, since that would square its condition number. Its root E goes into the QR."""
     # A line's B-spline coefficients are its values at the knot averages. Lines replace the end B-splines.
     sequence = knot_sequence(knots, bounds, 3) - bounds[0]

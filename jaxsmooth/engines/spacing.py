@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
-from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Design
+from jaxsmooth.support.numerics import extremes, ratio
 
 _FEWEST_RUNS = 128  # coarser detail is within any first scan
 
@@ -16,8 +17,7 @@ def offset_of(y: Array, weights: Array) -> Array:
 
     Unlike a mean, it makes no y larger, so a spike cannot spoil the windows that do not hold it.
     """
-    y, live = jax.lax.stop_gradient(y), weights > 0
-    return jnp.clip(0, jnp.min(y, where=live, initial=jnp.inf), jnp.max(y, where=live, initial=-jnp.inf))
+    return jnp.clip(0, *extremes(stop_gradient(y), weights > 0))
 
 
 def smallest_gap(design: Design) -> Array:
@@ -30,15 +30,14 @@ def width_for_df(design: Design, df: Array) -> Array:
 
     A long gap counts once, so one far x does not move it.
     """
-    gaps = jnp.diff(jax.lax.stop_gradient(design.levels))
+    gaps = jnp.diff(stop_gradient(design.levels))
     gaps = jnp.where(gaps < jnp.inf, gaps, 0)
     wanted = jnp.clip(df - 1, 1e-3, design.level_count - 1)
 
     def newton(state: tuple) -> tuple:
         width = state[1]
-        return width, jnp.sum(jnp.where(gaps <= width, gaps, 0)) / jnp.maximum(
-            wanted - jnp.sum(gaps > width), 1e-3
-        )
+        shorter, longer = jnp.sum(jnp.where(gaps <= width, gaps, 0)), jnp.sum(gaps > width)
+        return width, shorter / jnp.maximum(wanted - longer, 1e-3)
 
     start = (jnp.array(jnp.inf), jnp.sum(gaps) / wanted)
     return jax.lax.while_loop(lambda state: state[1] < 0.99 * state[0], newton, start)[1]
@@ -56,10 +55,8 @@ def detail_df(x: Array, y: Array, weights: Array) -> Array:
         scales.append(even[:, ::2] + even[:, 1::2])
 
     def chords(runs: Array) -> tuple[Array, Array]:
-        w, x, y = (
-            [part[:-2], part[1:-1], part[2:]]
-            for part in (runs[0], ratio(runs[1], runs[0]), ratio(runs[2], runs[0]))
-        )
+        parts = runs[0], ratio(runs[1], runs[0]), ratio(runs[2], runs[0])
+        w, x, y = ([part[:-2], part[1:-1], part[2:]] for part in parts)
         share = jnp.where(x[2] > x[0], jnp.clip(ratio(x[2] - x[1], x[2] - x[0]), 0, 1), 0.5)
         miss = share * y[0] + (1 - share) * y[2] - y[1]
         variance = ratio(share**2, w[0]) + ratio(1.0, w[1]) + ratio((1 - share) ** 2, w[2])
@@ -72,7 +69,7 @@ def detail_df(x: Array, y: Array, weights: Array) -> Array:
     terms = jnp.stack(chords(joined))
     squares, counts = jnp.stack([part.sum(axis=1) for part in jnp.split(terms, starts, axis=1)], axis=1)
     # Four standard errors of the log of a mean square, whose terms overlap.
-    means, doubt = ratio(squares, counts), jnp.exp(ratio(8.0, jnp.sqrt(counts)))
-    noise = jnp.min(means * doubt, where=counts > 0, initial=jnp.inf)
+    means, margin = ratio(squares, counts), jnp.exp(ratio(8.0, jnp.sqrt(counts)))
+    noise = jnp.min(means * margin, where=counts > 0, initial=jnp.inf)
     runs = jnp.sum(weights > 0) / 2.0 ** np.arange(len(scales))
-    return jnp.max(8 * runs, where=means > noise * doubt, initial=0)
+    return jnp.max(8 * runs, where=means > noise * margin, initial=0)

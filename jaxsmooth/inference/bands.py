@@ -11,27 +11,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.scipy.special import betainc
 
-from jaxsmooth import criteria
 from jaxsmooth.inference.noise import estimate_noise
 from jaxsmooth.inference.posterior import Prior, tabulate
-from jaxsmooth.loops import block_length, map_blocks
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Problem, block_size
+from jaxsmooth.search import criteria
+from jaxsmooth.support.loops import block_length, map_blocks
 
-# Doubt about λ matters on small data only, and costs a fit for each quantile of its posterior.
+Deriv = Any  # an order, or for a surface a tuple of them
+# Uncertainty about λ matters on small data only, and costs a fit for each quantile of its posterior.
 _AVERAGED_ROWS = 1024
 _QUANTILES = (np.arange(17) + 0.5) / 17
 _FREEDOM = np.geomspace(1e4, 0.25, 64)  # the degrees of freedom at which critical values are tabulated
 
 
 class Options(NamedTuple):
-    deriv: Any
+    deriv: Deriv
     tuned: bool  # whether a criterion chose the value
     varying: bool  # whether the noise may change with x
 
 
-def standard_error(problem: Problem, value: Array, x: Array, deriv: Any) -> Array:
+def standard_error(problem: Problem, value: Array, x: Array, deriv: Deriv) -> Array:
     return jnp.sqrt(criteria.sigma2(problem, value) * problem.variance(value, x, deriv))
 
 
@@ -40,14 +42,14 @@ def noise_sd(problem: Problem, value: Array, x: Array) -> Array:
 
 
 def _is_averaged(problem: Problem, options: Options) -> bool:
-    one_lam = problem.smoother.penalized and not problem.value_shape
-    small = len(problem.design.weights) <= _AVERAGED_ROWS  # a stream's size is not static, so it counts
-    return options.tuned and one_lam and small and problem.noise is None
+    one_lam = problem.smoother.penalized and not problem.smoother.value_shape
+    small = len(problem.design.weights) <= _AVERAGED_ROWS  # a stream holds none, and so counts as small
+    return options.tuned and one_lam and small and problem.noise.pooled is None
 
 
 def _sigma2(problem: Problem, value: Array, averaged: bool) -> tuple[Array, Array]:
     """σ² and its degrees of freedom. Among the posterior's λ, which may all but interpolate, it is REML's."""
-    if not averaged or problem.design.known_scale:
+    if not averaged or problem.noise.known:
         return criteria.noise_variance(problem, value)
     freedom = problem.n - problem.df_limits()[0]
     return problem.likelihood(value)[0] / freedom, freedom  # type: ignore[operator]
@@ -74,17 +76,17 @@ def band(
     else:
         centre, variance, sigma2, freedom, df = at_value(value)
 
-    factor, doubt = estimate_noise(problem, value, options.varying).at(x)
+    factor, log_variance = estimate_noise(problem, value, options.varying).at(x)
     if kind == "prediction":
         variance += sigma2 / weights
     table = _critical_values(1 - level, df if kind == "simultaneous" else None, options.deriv, x.ndim == 1)
     # Satterthwaite: an estimate whose log has the variance v acts like a χ² on 2/v degrees of freedom.
-    critical = jnp.exp(jnp.interp(1 / freedom + doubt / 2, 1 / _FREEDOM, table, left="extrapolate"))
+    critical = jnp.exp(jnp.interp(1 / freedom + log_variance / 2, 1 / _FREEDOM, table, left="extrapolate"))
     half_width = critical * jnp.sqrt(factor * variance)
     return centre - half_width, centre + half_width
 
 
-def _critical_values(alpha: Array, df: Array | None, deriv: Any, is_curve: bool) -> Array:
+def _critical_values(alpha: Array, df: Array | None, deriv: Deriv, is_curve: bool) -> Array:
     """The log of the value that the standardised error exceeds with chance alpha, at each `_FREEDOM`.
 
     With `df`, that is anywhere in the range of the data.
@@ -93,7 +95,7 @@ def _critical_values(alpha: Array, df: Array | None, deriv: Any, is_curve: bool)
     def chance(c: Array) -> Array:
         share = _FREEDOM / (_FREEDOM + c**2)
         if df is not None and not is_curve:  # Scheffé's bound
-            return betainc(_FREEDOM / 2, jnp.maximum(jax.lax.stop_gradient(df), 1) / 2, share)
+            return betainc(_FREEDOM / 2, jnp.maximum(stop_gradient(df), 1) / 2, share)
         pointwise = betainc(_FREEDOM / 2, 0.5, share)
         if df is None:
             return pointwise
@@ -112,14 +114,12 @@ def draws(problem: Problem, value: Array, x: Array, key: Array, count: int, opti
     """Curves from the distribution behind the bands, of shape (count, k)."""
     averaged = _is_averaged(problem, options)
     # Mixing in the data gives the curves of a batch draws of their own.
-    value_key, key = jax.random.split(
-        jax.random.fold_in(key, jnp.float32(jnp.sum(problem.y)).view(jnp.uint32))
-    )
+    key = jax.random.fold_in(key, jnp.float32(jnp.sum(problem.y)).view(jnp.uint32))
+    value_key, key = jax.random.split(key)
     values = jnp.broadcast_to(value, (count, *value.shape))
     if averaged:
-        values = jnp.exp(
-            tabulate(problem, Prior(), passes=2).quantile(jax.random.uniform(value_key, (count,)))
-        )
+        shares = jax.random.uniform(value_key, (count,))
+        values = jnp.exp(tabulate(problem, Prior(), passes=2).quantile(shares))
     factor, _ = estimate_noise(problem, value, options.varying).at(x)
 
     def draw(item: tuple[Array, Array]) -> Array:
@@ -127,9 +127,9 @@ def draws(problem: Problem, value: Array, x: Array, key: Array, count: int, opti
         own = item[1] if averaged else value
         debiased, its_value, _ = problem.debiased(own, options.deriv)
         sigma2, freedom = _sigma2(problem, own, averaged)
-        if not problem.design.known_scale:
+        if not problem.noise.known:
             sigma2 *= freedom / jax.random.chisquare(scale_key, freedom)
         error = debiased.draw_error(curve_key, its_value, x, options.deriv)
         return debiased.curve(its_value)(x, options.deriv) + jnp.sqrt(sigma2 * factor) * error
 
-    return map_blocks(draw, (jax.random.split(key, count), values), max(1, problem.block_size // 8))
+    return map_blocks(draw, (jax.random.split(key, count), values), max(1, block_size(problem) // 8))

@@ -2,20 +2,21 @@
 
 The squared residuals are summed in bins that hold equal shares of the distinct x, where they are
 about σ²χ² with Σ(1 − Lᵢᵢ) degrees of freedom. The bins' log variances get a random-walk prior. Half
-of the prior goes to a constant, half is spread over the walk's step size, and the fits are averaged
+of the prior goes to a constant, half is excess over the walk's step size, and the fits are averaged
 by Laplace's approximation to their evidence. So the variance varies only as far as the data insist.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.levels import level_quantiles
-from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Problem
+from jaxsmooth.support.levels import level_quantiles
+from jaxsmooth.support.numerics import ratio
 
 _BINS = 32
 # The s.d. of a step: 0 is a constant, and the rest run from barely visible to a sevenfold jump.
@@ -23,29 +24,28 @@ _STEPS = np.append(0, np.geomspace(0.02, 2, 8))
 _LOG_PRIOR = np.log(np.append(0.5, np.full(8, 0.5 / 8)))
 
 
-class Noise(NamedTuple):
+class NoiseFunction(NamedTuple):
     """A factor on σ² for each variable in x, given at the middles of its bins. Shapes are (p, bins)."""
 
     middles: Array
     log_factors: Array
-    doubts: Array  # their variances, apart from that of σ² itself
+    log_variances: Array  # their variances, apart from that of σ² itself
 
     def at(self, x: Array) -> tuple[Array, Array]:
         """The factor at k points, and the variance of its log."""
         if not len(self.middles):
             return jnp.ones(len(x)), jnp.zeros(len(x))
-        log_factor, doubt = (
-            jax.vmap(jnp.interp)(x.reshape(len(x), -1).T, self.middles, values).sum(axis=0)
-            for values in (self.log_factors, self.doubts)
-        )
-        return jnp.exp(log_factor), doubt
+        along = partial(jax.vmap(jnp.interp), x.reshape(len(x), -1).T, self.middles)
+        log_factor, log_variance = along(self.log_factors).sum(axis=0), along(self.log_variances).sum(axis=0)
+        return jnp.exp(log_factor), log_variance
 
 
-def estimate_noise(problem: Problem, value: Array, varying: bool) -> Noise:
-    """The noise function. It is constant if the errors are modelled, or x is a bare basis matrix."""
-    design = problem.design.with_own_levels()
-    if not (varying and design.levels.size and design.plain_errors):
-        return Noise(*jnp.zeros((3, 0, _BINS)))
+def estimate_noise(problem: Problem, value: Array, varying: bool) -> NoiseFunction:
+    """It is constant if the errors are modelled, x is a bare basis matrix, or the rows are gone."""
+    design = problem.design.with_all_levels()
+    modelled = problem.noise.known or design.correlation is not None
+    if modelled or not (varying and design.levels.size and design.x.size):
+        return NoiseFunction(*jnp.zeros((3, 0, _BINS)))
     residuals = problem.y - problem.fitted(value)
     used = (design.weights > 0) & jnp.isfinite(residuals)
     squares = design.weights * jnp.where(used, residuals, 0) ** 2
@@ -53,13 +53,13 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> Noise:
     freedom *= jnp.sum(squares) > problem.rounding  # rounding error says nothing about the noise
     squares *= ratio(jnp.sum(freedom), jnp.sum(squares))
 
-    def one_variable(squares: Array, variable: tuple[Array, Array]) -> tuple[Array, Noise]:
+    def one_variable(squares: Array, variable: tuple[Array, Array]) -> tuple[Array, NoiseFunction]:
         x, levels = variable
         quantiles = level_quantiles(levels, jnp.sum(levels < jnp.inf), 2 * _BINS - 1)
         bins = jnp.sum(x[None] > quantiles[1::2, None], axis=0)
         sums = jax.ops.segment_sum(jnp.stack([squares, freedom], axis=1), bins, _BINS)
-        log_factors, doubts = _smooth_log_variance(*sums.T)
-        noise = Noise(quantiles[::2], log_factors, doubts)
+        log_factors, log_variances = _smooth_log_variance(*sums.T)
+        noise = NoiseFunction(quantiles[::2], log_factors, log_variances)
         # The next variable explains only what this one leaves.
         return squares * jnp.exp(-log_factors)[bins], noise
 
@@ -72,7 +72,7 @@ def _smooth_log_variance(squares: Array, freedom: Array) -> tuple[Array, Array]:
     """The posterior mean of each bin's log variance, and its variance beyond that of their level."""
     squares, freedom = squares + 1e-9, freedom + 1e-9  # with no data at all, the factor is 1
 
-    def fit(step: Any) -> tuple[Array, Array, Array]:
+    def fit(step: Array) -> tuple[Array, Array, Array]:
         def newton(state: tuple, _: None) -> tuple[tuple, None]:
             logs = state[0]
             precision = squares * jnp.exp(-logs) / 2
@@ -84,11 +84,11 @@ def _smooth_log_variance(squares: Array, freedom: Array) -> tuple[Array, Array]:
         roughness = ratio(jnp.sum(jnp.diff(logs) ** 2), step**2)
         return logs, variances, -(freedom @ logs + squares @ jnp.exp(-logs) + roughness + log_det) / 2
 
-    logs, variances, evidence = jax.vmap(fit)(_STEPS)
+    logs, variances, evidence = jax.vmap(fit)(jnp.asarray(_STEPS))
     shares = jax.nn.softmax(evidence + _LOG_PRIOR)
     mean = shares @ logs
-    spread = shares @ (variances - variances[:1] + (logs - mean[None]) ** 2)
-    return mean, jnp.maximum(spread, 0)
+    excess = shares @ (variances - variances[:1] + (logs - mean[None]) ** 2)
+    return mean, jnp.maximum(excess, 0)
 
 
 def _random_walk(precision: Array, information: Array, step: Array) -> tuple[Array, Array, Array]:

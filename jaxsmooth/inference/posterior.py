@@ -4,18 +4,19 @@ The model is y = f + ε, with Var εᵢ = σ²/wᵢ and a prior on f proportiona
 Given λ, σ² is inverse-gamma. Integrating it out too leaves a density in the one number t = log λ.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxsmooth.loops import map_blocks
-from jaxsmooth.programs import as_partial, snapshot
-from jaxsmooth.seam import Problem, Totals
+from jaxsmooth.seam import Problem, Totals, block_size
 from jaxsmooth.search.limits import log_range
+from jaxsmooth.support.loops import map_blocks
+from jaxsmooth.support.programs import as_partial, snapshot
 from jaxsmooth.trees import pytree, traced
 
 _CELLS = 71
@@ -45,7 +46,7 @@ class Prior:
         """The prior for a compiled sampler, with the values that its density captures now."""
         if self.df is None:
             return self
-        return dataclasses.replace(self, df=snapshot(as_partial(self.df), jax.ShapeDtypeStruct((), float)))
+        return replace(self, df=snapshot(as_partial(self.df), jax.ShapeDtypeStruct((), float)))
 
     def sigma2_given(self, problem: Problem, totals: Totals) -> tuple[Array, Array]:
         """The shape and scale of σ²'s posterior at one λ."""
@@ -53,14 +54,14 @@ class Prior:
         return self.sigma2_shape + (problem.n - problem.df_limits()[0]) / 2, scale + totals.penalized_rss / 2  # type: ignore[operator]
 
     def log_likelihood(self, problem: Problem, totals: Any) -> Array:
-        if problem.design.known_scale:
+        if problem.noise.known:
             return -(totals.log_det + totals.penalized_rss) / 2
         shape, scale = self.sigma2_given(problem, totals)
         return -totals.log_det / 2 - shape * jnp.log(scale)
 
 
 def totals_at(problem: Problem, t: Array) -> Totals:
-    return map_blocks(problem.totals, jnp.exp(t), problem.totals_block_size)
+    return map_blocks(problem.totals, jnp.exp(t), block_size(problem, reads_rows=False))
 
 
 class Table(NamedTuple):
@@ -70,7 +71,7 @@ class Table(NamedTuple):
     log_prior: Array  # its density in each cell
     log_mass: Array  # the posterior's, normalised
 
-    def quantile(self, shares: Any) -> Array:
+    def quantile(self, shares: ArrayLike) -> Array:
         return jnp.interp(shares, jnp.append(0, jnp.cumsum(jnp.exp(self.log_mass))), self.edges)
 
 
@@ -122,7 +123,7 @@ def run_chains(
         lam, totals = jax.tree.map(lambda leaf: leaf[kept], (lam, totals))
     else:
         lam, totals = jax.tree.map(lambda leaf: jnp.full(shape, leaf), (lam, problem.totals(lam)))
-    if problem.design.known_scale:
+    if problem.noise.known:
         return Chains(lam, totals.df, jnp.ones(shape))
     sigma2_shape, scale = prior.sigma2_given(problem, totals)
     return Chains(lam, totals.df, jnp.sqrt(scale / jax.random.gamma(keys[2], sigma2_shape, shape)))

@@ -10,23 +10,16 @@ from jaxsmooth.inputs.dates import is_pandas
 def require_aligned(**arguments: Any) -> None:
     """Raise unless all the pandas and xarray arguments have one index. The first argument is x."""
     x_name = next(iter(arguments))
-    parts = [
-        (name, part)
-        for name, values in arguments.items()
-        for part in (values if isinstance(values, list | tuple) and _is_labelled(*values[:1]) else [values])
-        if _is_labelled(part)
-    ]
+    parts: list[tuple[str, Any]] = []
+    for name, values in arguments.items():
+        listed = isinstance(values, list | tuple) and _is_labelled(*values[:1])
+        parts += [(name, part) for part in (values if listed else [values]) if _is_labelled(part)]
     # The rows run along the first axis of x, and along the last of a batch.
     arrays = [(name, part.T if name == x_name else part) for name, part in parts if _is_data_array(part)]
     for first, second in combinations(arrays, 2):
         _require_same_axes(*first, *second)
     indexes = [(name, part.index) for name, part in parts if not _is_data_array(part)]
-    indexes += [
-        (name, array.indexes[dim])
-        for name, array in arrays
-        for dim in _dims(array)[:1]
-        if dim in array.indexes
-    ]
+    indexes += [(name, a.indexes[dim]) for name, a in arrays for dim in _dims(a)[:1] if dim in a.indexes]
     for other in indexes[1:]:
         _require_same_index(*indexes[0], *other)
 
@@ -59,10 +52,8 @@ def _require_same_index(first_name: str, first: Any, name: str, index: Any) -> N
     if index.equals(first):
         return
     pairs = enumerate(zip(first, index, strict=False))
-    detail = next(
-        (f"row {i} is {a!r} in one and {b!r} in the other" for i, (a, b) in pairs if str(a) != str(b)),
-        f"they have {len(first)} rows of {first.dtype} and {len(index)} of {index.dtype}",
-    )
+    rows = (f"row {i} is {a!r} in one and {b!r} in the other" for i, (a, b) in pairs if str(a) != str(b))
+    detail = next(rows, f"they have {len(first)} rows of {first.dtype} and {len(index)} of {index.dtype}")
     raise ValueError(
         f"The indexes of `{first_name}` and `{name}` disagree: {detail}. Take both from one frame or "
         "Dataset, match them with .align() or xarray.align, or pass .to_numpy() to pair them by position."

@@ -1,19 +1,18 @@
 """Arguments as float64 arrays of known shape: NumPy where they can be inspected, JAX where traced."""
 
+from dataclasses import replace
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.checks import require
 from jaxsmooth.inputs.dates import is_missing, is_pandas, is_time
-from jaxsmooth.inputs.sharded import is_spread, with_auto_axes
+from jaxsmooth.inputs.sharded import is_sharded, with_auto_axes
 from jaxsmooth.seam import Smoother
-from jaxsmooth.trees import map_fields
-
-T = TypeVar("T")
+from jaxsmooth.support.checks import require
+from jaxsmooth.trees import map_fields, metadata
 
 
 def is_traced(tree: Any) -> bool:
@@ -22,7 +21,7 @@ def is_traced(tree: Any) -> bool:
 
 def stays_on_device(tree: Any) -> bool:
     """Whether any array is traced, or spread over several devices."""
-    return any(isinstance(leaf, jax.core.Tracer) or is_spread(leaf) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, jax.core.Tracer) or is_sharded(leaf) for leaf in jax.tree.leaves(tree))
 
 
 def namespace(tree: Any) -> ModuleType:
@@ -37,7 +36,7 @@ def as_floats(values: Any, name: str) -> Any:
         refuse_categories(part, name)
     if any(isinstance(part, jax.core.Tracer) for part in parts):
         array: Any = with_auto_axes(jnp.asarray(values))
-    elif is_spread(values):
+    elif is_sharded(values):
         array = with_auto_axes(values)
     else:
         try:
@@ -151,15 +150,17 @@ def read_value(values: Any, smoother: Smoother, name: str | None = None) -> Any:
             f"`{name}` has shape {value.shape}. Give its last axis length {smoother.value_shape[0]}: "
             "one λ for each penalty that has none of its own."
         )
-    require(smoother.admits(value), value, name, smoother.valid_values)
+    valid = metadata(smoother, "valid").get(smoother.tuned) or "It must be 0 or more."
+    require(smoother.admits(value), value, name, valid)
     return value
 
 
 def make_room(smoother: Smoother, values: Any) -> Smoother:
-    """The smoother, sized for these values of its tuned parameter if they can be inspected."""
-    if values is None or is_traced(values):
+    """The smoother, with any static size raised to hold these whole values of its tuned parameter."""
+    if values is None or is_traced(values) or not smoother.whole:
         return smoother
-    return smoother.with_room_for(as_floats(values, smoother.tuned))
+    sized = smoother.with_value(as_floats(values, smoother.tuned))
+    return replace(sized, **{smoother.tuned: smoother.value})  # type: ignore[type-var]
 
 
 def read_smoother(smoother: Any) -> Smoother:
@@ -182,9 +183,7 @@ def batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
         return np.broadcast_shapes(*shapes.values())
     except ValueError as error:
         found = ", ".join(f"`{name}` {shape}" for name, shape in shapes.items() if shape)
-        raise ValueError(
-            f"The batch axes disagree: {found}. Give one entry, or one for each curve."
-        ) from error
+        raise ValueError(f"The batch axes disagree: {found}. Give one entry, or one per curve.") from error
 
 
 def as_batch(array: Any, own: int, batch_ndim: int) -> Any:

@@ -11,9 +11,9 @@ from jaxsmooth.inputs.frames import read_labelled, read_new_x
 from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.inputs.layout import Layout, aligned_empty
 from jaxsmooth.inputs.observations import check_rows, read_table
-from jaxsmooth.loops import block_length
 from jaxsmooth.seam import Smoother
-from jaxsmooth.seam.problem import NO_ROWS
+from jaxsmooth.seam.storage import NO_ROWS
+from jaxsmooth.support.loops import block_length
 from jaxsmooth.trees import pytree
 
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y and weights
@@ -27,9 +27,7 @@ class NoRows(Layout):
         raise ValueError(NO_ROWS)
 
 
-def read_chunk(
-    chunk: Any, number: int, smoother: Smoother, labels: Labels | None
-) -> tuple[Any, tuple | None]:
+def read_chunk(chunk: Any, number: int, smoother: Smoother, labels: Labels | None) -> tuple[Any, Any]:
     """The labels of the stream's first chunk, and the live x, y and weights, or None if there are none."""
     try:
         if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
@@ -43,7 +41,8 @@ def read_chunk(
         if labels is not None and own.x != labels.x:
             x = read_new_x(given_x, labels, smoother.x_ndim == 2, "x")
         labels = labels or own
-        x, y, weights = jax.tree.map(np.asarray, read_table(x, y, weights, smoother))
+        rows = jax.tree.map(np.asarray, read_table(x, y, smoother, weights))
+        x, y, weights = rows.x, rows.y, rows.weights
         if np.isfinite(x).all() and np.isfinite(y).all() and weights is None:
             return labels, (x, y, None)
         check_rows(x, y, weights)

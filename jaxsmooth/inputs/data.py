@@ -1,44 +1,49 @@
 """Rows as the core takes them: finite, padded, perhaps sorted, with weight 0 where anything is missing."""
 
 import math
-from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
 
-from jaxsmooth.distinct import count_distinct, row_keys
 from jaxsmooth.inputs.arrays import as_batch, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.inputs.observations import check_rows, refuse_bad_weights, refuse_infinite
-from jaxsmooth.levels import sorted_levels
-from jaxsmooth.loops import when
-from jaxsmooth.programs import compiled
-from jaxsmooth.seam import Design, Smoother
-from jaxsmooth.status import Status, flag
+from jaxsmooth.seam import Design, Noise, Smoother
+from jaxsmooth.seam.scoring import ESTIMATED
+from jaxsmooth.smoothers.several import is_bare
+from jaxsmooth.status import Status, flag, worst
+from jaxsmooth.support.distinct import count_distinct, count_rows, row_keys
+from jaxsmooth.support.levels import sorted_levels
+from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import with_axes
+
+_levels = jnp.vectorize(sorted_levels, signature="(n),(n)->(n),()")
 
 
 class Data(NamedTuple):
     design: Design
-    y: Any
-    distinct_rows: Any
-    status: Any
+    y: Array
+    distinct_rows: Array
+    status: Array
+    noise: Noise = ESTIMATED
 
 
-def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, shape: tuple[int, ...]) -> tuple[Data, Layout]:
+Arranged = tuple[Data, Layout]
+
+
+def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, shape: tuple[int, ...]) -> Arranged:
     """The core's data, in which every array has the leading axes of a batch of this shape."""
     if stays_on_device((x, y, weights)):
         check_rows(x, y, weights)
-        return arrange_traced(x, y, weights, smoother.sorts, smoother.by_column, len(shape))
+        return arrange_traced(x, y, weights, smoother.sorts, not is_bare(smoother), len(shape))
     refuse_bad_weights(weights)
-    return _arrange_on_host(x, y, weights, smoother.sorts, smoother.by_column, shape)
+    return _arrange_on_host(x, y, weights, smoother.sorts, not is_bare(smoother), shape)
 
 
-def _arrange_on_host(
-    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, shape: tuple[int, ...]
-) -> tuple[Data, Layout]:
+def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, shape: tuple) -> Arranged:
     n, given_x, observed, batch_ndim = len(x), x, None, len(shape)
     x, known = known_rows(np, x)
     weighted, finite = weights is not None, np.isfinite(y)
@@ -74,8 +79,8 @@ def _arrange_on_host(
     tied = np.any(level_count < count)
     distinct_rows = count_distinct(np, row_keys(np, x, y), weights > 0) if tied else count
 
-    design = _design(np, with_axes(x, batch_ndim), weights, (levels, level_count), count, weighted)
-    status = np.zeros((1,) * batch_ndim, np.int32)
+    design = Design.of(np, with_axes(x, batch_ndim), weights, (levels, level_count), count, weighted)
+    status: Any = np.zeros((1,) * batch_ndim, np.int32)
     data = Data(design, y, as_batch(np.asarray(distinct_rows), 0, batch_ndim), status)
     position, known = with_axes((position, None if known.all() else known), batch_ndim)
     return data, Layout(size=n, position=position, known=known, observed=observed)
@@ -84,9 +89,8 @@ def _arrange_on_host(
 def _host_levels(x: Any, live: Any, size: int, ascending: bool) -> tuple[Any, Any]:
     """Along the last axis, the distinct live values in order, then +inf, and their count."""
     n, shape = x.shape[-1], np.broadcast_shapes(x.shape, live.shape)
-    levels = padded_copy(
-        np.broadcast_to(x, shape) if live.all() else np.where(live, x, np.inf), size, np.inf, -1
-    )
+    known = np.broadcast_to(x, shape) if live.all() else np.where(live, x, np.inf)
+    levels = padded_copy(known, size, np.inf, -1)
     if not (ascending and live.all()):
         levels.sort()
     repeated = levels[..., 1:n] == levels[..., : n - 1]
@@ -103,19 +107,15 @@ def screen(x: Any, y: Any, weights: Any, batch_ndim: int) -> tuple:
     y, weights = (a[(None,) * (batch_ndim + 1 - a.ndim)] for a in (y, weights))
     observed = y
     bad_x = with_axes(jnp.isinf(x).reshape(n, -1).any(axis=1), batch_ndim)
-    status = jnp.maximum(
-        flag(jnp.any((weights < 0) | (weights == jnp.inf), axis=-1), Status.BAD_WEIGHTS),
-        flag(jnp.any((jnp.isinf(y) | bad_x) & (weights > 0), axis=-1), Status.INFINITE_DATA),
-    )
+    infinite = flag(jnp.any((jnp.isinf(y) | bad_x) & (weights > 0), axis=-1), Status.INFINITE_DATA)
+    status = worst(infinite, flag(jnp.any((weights < 0) | (weights == jnp.inf), axis=-1), Status.BAD_WEIGHTS))
     known = jnp.isfinite(x).reshape(n, -1).all(axis=1)
     live = with_axes(known, batch_ndim) & jnp.isfinite(y) & (weights > 0) & (weights < jnp.inf)
     return observed, jnp.where(live, y, 0), jnp.where(live, weights, 0), known, status
 
 
 @compiled("sort", "by_column", "batch_ndim")
-def arrange_traced(
-    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int
-) -> tuple[Data, Layout]:
+def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int) -> Arranged:
     """`arrange` as pure JAX."""
     observed, y, weights, known, status = screen(x, y, weights, batch_ndim)
     n, x, live, position = len(x), known_rows(jnp, x)[0], weights > 0, None
@@ -123,46 +123,18 @@ def arrange_traced(
 
     if x.ndim == 1:
         # One sort serves every curve, because it does not depend on which rows are missing.
-        order = jnp.argsort(jax.lax.stop_gradient(x))
-        levels, level_count = jnp.vectorize(sorted_levels, signature="(n),(n)->(n),()")(
-            with_axes(x[order], batch_ndim), live[..., order]
-        )
+        order = jnp.argsort(stop_gradient(x))
+        levels, level_count = _levels(with_axes(x[order], batch_ndim), live[..., order])
         if sort:
             x, y, weights, live = x[order], y[..., order], weights[..., order], live[..., order]
             position = jnp.zeros(n, jnp.int32).at[order].set(jnp.arange(n, dtype=jnp.int32))
     else:
         levels, level_count = jnp.zeros((*live.shape[:-1], 0)), count_distinct(jnp, row_keys(jnp, x), live)
         if by_column:
-            order = jnp.argsort(jax.lax.stop_gradient(x.T))
-            levels, _ = jnp.vectorize(sorted_levels, signature="(n),(n)->(n),()")(
-                with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order]
-            )
+            order = jnp.argsort(stop_gradient(x.T))
+            levels, _ = _levels(with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order])
 
-    # Adding the running count to the keys keeps the sort from being hoisted out of the skipped loop.
-    keys = row_keys(jnp, x, y)
-    distinct_rows = when(
-        jnp.any(level_count < count),
-        lambda rows: count_distinct(jnp, keys + rows[..., None].astype(jnp.uint64), live),
-        count,
-    )
-    design = _design(jnp, with_axes(x, batch_ndim), weights, (levels, level_count), count, True)
+    design = Design.of(jnp, with_axes(x, batch_ndim), weights, (levels, level_count), count)
     position, known = with_axes((position, known), batch_ndim)
     layout = Layout(size=n, position=position, known=known, observed=observed)
-    return Data(design, y, distinct_rows, status), layout
-
-
-def _design(xp: ModuleType, x: Any, weights: Any, levels: tuple, count: Any, weighted: bool) -> Design:
-    """Unless `weighted`, every weight is 0 or 1, which spares a pass over them."""
-    mean, logs = count * 0.0 + 1, count * 0.0
-    if weighted:
-        mean = weights.sum(axis=-1) / xp.maximum(count, 1)
-        logs = xp.log(xp.where(weights > 0, weights, 1)).sum(axis=-1)
-    return Design(
-        x=x,
-        weights=weights,
-        levels=levels[0],
-        level_count=levels[1],
-        n=count,
-        mean_weight=mean,
-        log_weights=logs,
-    )
+    return Data(design, y, count_rows(x, y, live, level_count), status), layout

@@ -55,10 +55,8 @@ def find_times(values: Any, name: str) -> Times | None:
         return None
     if array.dtype.kind in "mM":
         zone = getattr(dtype, "time_zone", None)  # Polars
-        return Times(
-            np.where(np.ma.getmask(array), np.array("NaT", array.dtype), array),
-            ZoneInfo(zone) if zone else None,
-        )
+        array = np.where(np.ma.getmask(array), np.array("NaT", array.dtype), array)
+        return Times(array, ZoneInfo(zone) if zone else None)
     return _from_objects(array, name) if array.dtype == object else None
 
 

@@ -30,10 +30,8 @@ def read_labelled(
         raise ValueError(
             f"The frame `y` has {len(y)} rows, but `x` has shape {np.shape(x)}. Give a row for each x."
         )
-    labels = Labels(
-        x=variables if any(variable != Variable() for variable in variables) else (),
-        y=tuple(name or "y" for name in names) if any(names) else (),
-    )
+    plain = all(variable == Variable() for variable in variables)
+    labels = Labels(() if plain else variables, tuple(name or "y" for name in names) if any(names) else ())
     return labels, x, _as_curves(y, "y"), tuple(_as_curves(others[name], name) for name in others)
 
 
@@ -145,9 +143,7 @@ def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -
     if columns and any(wanted) and held != wanted and (matrix or len(held) > 1):
         if missing := [column for column in wanted if column not in held]:
             raise ValueError(f"`{name}` has no column {missing[0]!r}. Give it those of the fit: {wanted}.")
-        array, variables = _read_frame(
-            [columns[held.index(column)] for column in wanted], name, matrix, False
-        )
+        array, variables = _read_frame([columns[held.index(key)] for key in wanted], name, matrix, False)
     elif not matrix and len(columns) > 1:
         raise ValueError(f"`{name}` has the columns {held}, but the fit has one variable. Pick its column.")
     else:

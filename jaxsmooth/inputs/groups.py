@@ -3,18 +3,23 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import stop_gradient
 
 from jaxsmooth.inputs.arrays import as_exact, is_traced, namespace
 from jaxsmooth.inputs.data import Data, arrange_traced
 from jaxsmooth.inputs.dates import Times, is_missing, is_time, numpy_time, to_days
 from jaxsmooth.inputs.layout import Layout, padded_size
-from jaxsmooth.loops import block_length
-from jaxsmooth.programs import compiled
+from jaxsmooth.inputs.observations import Observations
+from jaxsmooth.seam import Smoother
+from jaxsmooth.smoothers.several import is_bare
+from jaxsmooth.support.loops import block_length
+from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import per_row
 
 # Each width compiles afresh, which takes about as long as fitting this many more rows of padding.
@@ -55,13 +60,13 @@ def label_key(label: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class Block:
     members: np.ndarray  # (groups,): the index of each one's label
     rows: np.ndarray  # (slots, width): its rows of the table, then −1. Spare slots repeat the last group
 
 
-def batches(codes: np.ndarray, whole: bool) -> Iterator[Batch]:
-    """Batches, narrow to wide. Unless `whole`, they are cut into blocks with few distinct shapes."""
+def blocks(codes: np.ndarray, whole: bool) -> Iterator[Block]:
+    """Narrow to wide. Unless `whole`, each class of sizes is cut into blocks with few distinct shapes."""
     sizes = np.bincount(codes[codes >= 0])
     order = np.argsort(codes, kind="stable")[np.count_nonzero(codes < 0) :]
     starts = np.cumsum(sizes) - sizes
@@ -72,7 +77,7 @@ def batches(codes: np.ndarray, whole: bool) -> Iterator[Batch]:
             own = members[first : first + slots]
             filled, steps = np.pad(own, (0, slots - len(own)), mode="edge")[:, None], np.arange(width)
             rows = np.where(steps < sizes[filled], order.take(starts[filled] + steps, mode="clip"), -1)
-            yield Batch(own, rows)
+            yield Block(own, rows)
 
 
 def _classes(sizes: np.ndarray) -> list[tuple[np.ndarray, int]]:
@@ -88,13 +93,11 @@ def _classes(sizes: np.ndarray) -> list[tuple[np.ndarray, int]]:
     return classes
 
 
-def arrange_batch(
-    batch: Batch, x: Any, y: Any, weights: Any, sort: bool, by_column: bool
-) -> tuple[Data, Layout]:
+def arrange_block(block: Block, rows: Observations, smoother: Smoother) -> tuple[Data, Layout]:
     """The core's data for curves that each have their own x."""
-    present = batch.rows >= 0
-    weights = namespace(weights).where(present, 1.0 if weights is None else weights[batch.rows], 0)
-    return _arrange(x[batch.rows], y[batch.rows], weights, present, sort, by_column)
+    present, index = block.rows >= 0, block.rows
+    weights = namespace(rows.weights).where(present, 1.0 if rows.weights is None else rows.weights[index], 0)
+    return _arrange(rows.x[index], rows.y[index], weights, present, smoother.sorts, not is_bare(smoother))
 
 
 @compiled("sort", "by_column")
@@ -102,9 +105,7 @@ def _arrange(x: Any, y: Any, weights: Any, present: Any, sort: bool, by_column: 
     def one(x: Any, y: Any, weights: Any, present: Any) -> tuple[Data, Layout]:
         # Padding takes the largest x, so that it stays last in a sort.
         kept = per_row(present, x)
-        last = jnp.max(
-            jax.lax.stop_gradient(x), 0, where=kept & jnp.isfinite(x), initial=-jnp.inf, keepdims=True
-        )
+        last = jnp.max(stop_gradient(x), 0, where=kept & jnp.isfinite(x), initial=-jnp.inf, keepdims=True)
         return arrange_traced(jnp.where(kept, x, last), y, weights, sort, by_column, 0)
 
     return jax.vmap(one)(x, y, weights, present)
@@ -112,4 +113,4 @@ def _arrange(x: Any, y: Any, weights: Any, present: Any, sort: bool, by_column: 
 
 def trimmed(layout: Layout, size: int) -> Layout:
     """One group's layout without its padding."""
-    return dataclasses.replace(jax.tree.map(lambda leaf: leaf[:size], layout), size=size)
+    return replace(jax.tree.map(lambda leaf: leaf[:size], layout), size=size)

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmooth.checks import require, require_x64
 from jaxsmooth.inputs.arrays import as_floats, namespace, read_rows, read_x, stays_on_device
-from jaxsmooth.seam import Smoother
-from jaxsmooth.trees import pytree, static
+from jaxsmooth.seam import Noise, Smoother
+from jaxsmooth.seam.scoring import ESTIMATED
+from jaxsmooth.support.checks import require, require_x64
+from jaxsmooth.trees import pytree
 
 _LEAVE_OUT = "Use NaN or weight 0 to leave a row out."
 
@@ -17,12 +18,10 @@ class Observations:
     x: Any  # (n,) or (n, p)
     y: Any  # (…, n)
     weights: Any = None  # (…, n)
-    known_scale: bool = static(default=False)  # whether the weights are exactly 1/variance
+    noise: Noise = ESTIMATED
 
 
-def read_observations(
-    x: Any, y: Any, smoother: Smoother, weights: Any = None, sigma: Any = None
-) -> Observations:
+def read_observations(x: Any, y: Any, smoother: Smoother, weights: Any, sigma: Any) -> Observations:
     require_x64()
     x = read_x(x, smoother)
     y = read_rows(y, "y", len(x))
@@ -30,24 +29,22 @@ def read_observations(
         weights = None if weights is None else read_rows(weights, "weights", len(x))
         return Observations(x=x, y=y, weights=weights)
     if weights is not None:
-        raise ValueError(
-            "`sigma` sets the weights to 1/sigma², so `weights` would be ignored. Give only one."
-        )
+        raise ValueError("`sigma` sets the weights, as 1/sigma². Give only one of `sigma` and `weights`.")
     sigma = as_floats(sigma, "sigma")
     require(~(sigma <= 0), sigma, "sigma", "An s.d. must be above 0. Use NaN to leave a row out.")
     xp = namespace(sigma)
     sigma = read_rows(sigma if sigma.ndim else xp.full(len(x), sigma), "sigma", len(x))
     # Under jit, a bad sigma becomes a bad weight.
-    return Observations(x=x, y=y, weights=xp.sign(sigma) / sigma**2, known_scale=True)
+    return Observations(x=x, y=y, weights=xp.sign(sigma) / sigma**2, noise=Noise(known=True))
 
 
-def read_table(x: Any, y: Any, weights: Any, smoother: Smoother) -> tuple[Any, Any, Any]:
-    """x, y and the weights of one curve, or of one long table."""
-    rows = read_observations(x, y, smoother, weights)
-    for name, array in (("y", rows.y), ("weights", rows.weights)):
+def read_table(x: Any, y: Any, smoother: Smoother, weights: Any = None, sigma: Any = None) -> Observations:
+    """The rows of one curve, or of one long table."""
+    rows = read_observations(x, y, smoother, weights, sigma)
+    for name, array in (("y", rows.y), ("weights" if sigma is None else "sigma", rows.weights)):
         if np.ndim(array) > 1:
             raise ValueError(f"`{name}` has shape {array.shape}. Give one column, of shape ({len(rows.x)},).")
-    return rows.x, rows.y, rows.weights
+    return rows
 
 
 def check_rows(x: Any, y: Any, weights: Any) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmooth.checks import require, require_count
 from jaxsmooth.inputs.arrays import as_floats, namespace, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.seam import Smoother
+from jaxsmooth.support.checks import require, require_count
 
 
 def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int, ...]]:
@@ -40,19 +40,17 @@ def check_deriv(deriv: Any, smoother: Smoother) -> None:
         )
 
 
-def read_new_weights(weights: Any, sigma: Any, known_scale: bool, shape: tuple[int, ...], size: int) -> Any:
+def read_new_weights(weights: Any, sigma: Any, known: bool, shape: tuple[int, ...], size: int) -> Any:
     """The weights of new observations at points of this shape, laid out as `read_points` lays those out."""
-    name, given, other = ("sigma", sigma, weights) if known_scale else ("weights", weights, sigma)
+    name, given, other = ("sigma", sigma, weights) if known else ("weights", weights, sigma)
     if other is not None:
         raise ValueError(f"This fit takes only `{name}` for new observations. The other would be ignored.")
-    if known_scale and sigma is None:
+    if known and sigma is None:
         raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
     array = as_floats(1.0 if given is None else given, name)
     require((array > 0) & (array < np.inf), array, name, "It must be finite and above 0.")
     if array.shape not in ((), shape):
-        raise ValueError(
-            f"`{name}` has shape {array.shape}. Give one number, or one for each point: {shape}."
-        )
+        raise ValueError(f"`{name}` has shape {array.shape}. Give one number, or one per point: {shape}.")
     xp = namespace(array)
     array = xp.broadcast_to(xp.where(array > 0, array, np.nan), shape).ravel()
-    return xp.pad(array**-2 if known_scale else array, (0, size - len(array)), constant_values=1)
+    return xp.pad(array**-2 if known else array, (0, size - len(array)), constant_values=1)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmooth.distinct import row_keys
 from jaxsmooth.inputs.arrays import namespace
+from jaxsmooth.support.distinct import row_keys
 
 SIZE = 4096
 

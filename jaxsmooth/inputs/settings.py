@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from jaxsmooth.errors import AR1
 from jaxsmooth.inputs.dates import DURATIONS, NUMBERS, find_times, to_days
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.seam import Smoother
-from jaxsmooth.trees import Several, Unit, map_fields
+from jaxsmooth.trees import Several, Unit, map_fields, metadata
 
 
-def in_days(
-    labels: Labels | None, smoother: Any, search: Any = None, errors: Any = None
-) -> tuple[Any, Any, Any]:
+def in_days(labels: Labels | None, smoother: Any, search: Any = None, errors: Any = None) -> tuple:
     """The options, with days for the dates and durations that suit their variable.
 
     Before the data are seen, `labels` is None and any are converted.
@@ -21,28 +19,24 @@ def in_days(
     if not isinstance(smoother, Smoother) or not (labels is None or labels.has_times):
         return smoother, search, errors
     columns = () if labels is None else labels.x
-    if isinstance(errors, AR1):
-        errors = _each_variable(errors, iter(columns[errors.column or 0 :]))
+    if dataclasses.is_dataclass(errors):
+        errors = _each_variable(errors, iter(columns[getattr(errors, "column", None) or 0 :]))
     if dataclasses.is_dataclass(search):
-        first, unit = next(iter(columns), None), _units(smoother).get(smoother.tuned)
+        first, unit = next(iter(columns), None), metadata(smoother, "unit").get(smoother.tuned)
         search = map_fields(lambda name, values, _: _setting(smoother.tuned, values, unit, first), search)
     return _each_variable(smoother, iter(columns)), search, errors
-
-
-def _units(record: Any) -> dict[str, Unit | None]:
-    return {field.name: field.metadata.get("unit") for field in dataclasses.fields(record)}
 
 
 def _each_variable(record: Any, variables: Iterator[Variable]) -> Any:
     for field, parts in vars(record).items():  # terms and margins take the columns from left to right
         if isinstance(parts, Several) and all(isinstance(part, Smoother) for part in parts):
             converted = Several([_each_variable(part, variables) for part in parts])
-            return dataclasses.replace(record, **{field: converted})
-    variable, units = next(variables, None), _units(record)
+            return replace(record, **{field: converted})
+    variable, units = next(variables, None), metadata(record, "unit")
     return map_fields(lambda name, values, _: _setting(name, values, units.get(name), variable), record)
 
 
-def _setting(name: str, values: Any, unit: Unit | None, variable: Variable | None) -> Any:
+def _setting(name: str, values: Any, unit: Unit, variable: Variable | None) -> Any:
     if (variable and variable.kind == NUMBERS) or not unit or (times := find_times(values, name)) is None:
         return values
     kind = DURATIONS if unit == "length" else variable.kind if variable else times.kind

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxsmooth.devices import Split
 from jaxsmooth.seam import Design
+from jaxsmooth.support.devices import Split
 
 
-def is_spread(leaf: Any) -> bool:
+def is_sharded(leaf: Any) -> bool:
     """Whether reading a concrete array on the host would gather it from several devices."""
     concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return concrete and isinstance(leaf.sharding, NamedSharding) and not leaf.is_fully_replicated
@@ -32,9 +32,8 @@ def with_auto_axes(array: Any) -> Any:
     mesh = array.sharding.mesh
     auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     shards = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(
-        array.shape, NamedSharding(auto, array.sharding.spec), shards
-    )
+    sharding = NamedSharding(auto, array.sharding.spec)
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 def split_of(array: Any, axis: int) -> Split | None:
@@ -44,7 +43,7 @@ def split_of(array: Any, axis: int) -> Split | None:
         if mesh.size < 2 or set(mesh.axis_types) != {AxisType.Auto} or array.shape[axis] % mesh.size:
             return None
         return Split(mesh, mesh.axis_names)
-    if not is_spread(array):
+    if not is_sharded(array):
         return None
     axes = (*array.sharding.spec, *[None] * array.ndim)[axis % array.ndim]
     return Split(array.sharding.mesh, axes if isinstance(axes, tuple) else (axes,)) if axes else None
@@ -56,7 +55,7 @@ def first_split(*candidates: tuple[Any, int]) -> Split | None:
 
 def gathered(array: Any) -> Any:
     """Rows on the host, for a smoother that needs them all together."""
-    if not is_spread(array):
+    if not is_sharded(array):
         return array
     if not array.is_fully_addressable:
         raise ValueError(
@@ -68,7 +67,7 @@ def gathered(array: Any) -> Any:
 
 def agreed(design: Design) -> Design:
     """One design for all the curves, if they are concrete and have the same weights and gaps."""
-    if not is_spread(design.weights):
+    if not is_sharded(design.weights):
         return design
     same, first = _compare(design)
     return first if everywhere(same) else design
@@ -83,6 +82,6 @@ def _compare(design: Design) -> tuple[jax.Array, Design]:
 
 def everywhere(array: Any) -> Any:
     """A small array that every process can read."""
-    if not is_spread(array) or array.is_fully_addressable:
+    if not is_sharded(array) or array.is_fully_addressable:
         return array
     return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))

@@ -4,7 +4,8 @@ Everything here is written for one curve, as pure JAX; the layers above map it o
 """
 
 from jaxsmooth.seam.design import Design
-from jaxsmooth.seam.problem import Curve, Problem, ScanPlan, Totals
+from jaxsmooth.seam.problem import Curve, Problem
+from jaxsmooth.seam.scoring import Noise, ScanPlan, Scorable, Totals, block_size
 from jaxsmooth.seam.smoother import Smoother
 
-__all__ = ["Curve", "Design", "Problem", "ScanPlan", "Smoother", "Totals"]
+__all__ = ["Curve", "Design", "Noise", "Problem", "ScanPlan", "Scorable", "Smoother", "Totals", "block_size"]

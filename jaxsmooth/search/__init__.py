@@ -6,20 +6,5 @@ from jaxsmooth.search.grid import Grid
 from jaxsmooth.search.method import Method
 from jaxsmooth.search.newton import Newton
 from jaxsmooth.search.scan import Scan
-from jaxsmooth.search.steps import NearestDf, ScanSteps
-from jaxsmooth.search.target import Given, TargetDf
 
-__all__ = [
-    "Choice",
-    "Descent",
-    "Given",
-    "Grid",
-    "Method",
-    "NearestDf",
-    "Newton",
-    "Path",
-    "Scan",
-    "ScanSteps",
-    "Search",
-    "TargetDf",
-]
+__all__ = ["Choice", "Descent", "Grid", "Method", "Newton", "Path", "Scan", "Search"]

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.loops import map_blocks
-from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.status import Status, flag
+from jaxsmooth.seam import Scorable, Smoother, block_size
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.status import Status, flag, worst
+from jaxsmooth.support.loops import map_blocks
+from jaxsmooth.trees import take
 
 # Scores that differ by less than this share are equal up to rounding.
 TIE = 1e-12
@@ -27,8 +28,7 @@ class Path(NamedTuple):
 
     def filled(self, count: ArrayLike) -> "Path":
         """The first `count` entries, and then repeats of the last."""
-        index = jnp.minimum(jnp.arange(len(self.scores)), count - 1)
-        return Path(self.values[index], self.scores[index])
+        return take(self, jnp.minimum(jnp.arange(len(self.scores)), count - 1))
 
 
 class Choice(NamedTuple):
@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     status: Array
     at_bound: Array
     path: Path
-    misfits: Array | None = None  # the problem's, where a criterion chose the value
+    misfits: Array | None = None  # a basis's scores for being too coarse, where a criterion chose the value
 
     @classmethod
     def unsearched(cls, value: Array, status: Array) -> "Choice":
@@ -49,9 +49,9 @@ class Search(ABC):
     by_criterion = True  # whether a score picks the value
 
     @abstractmethod
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice: ...
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice: ...
 
-    def width(self, problem: Problem) -> int:
+    def width(self, problem: Scorable) -> int:
         """The number of values that it scores side by side."""
         return problem.scan_plan.size
 
@@ -60,11 +60,17 @@ class Search(ABC):
         return 1
 
 
-def score_all(problem: Problem, criterion: Criterion, values: Array) -> Array:
-    return map_blocks(partial(criterion.score, problem), values, criterion.block_size(problem))
+def score_all(problem: Scorable, criterion: Criterion, values: Array) -> Array:
+    return map_blocks(partial(criterion.score, problem), values, block_size(problem, criterion.reads_rows))
 
 
-def expand(problem: Problem, criterion: Criterion, t: Array) -> tuple[Array, Array, Array]:
+def near(problem: Scorable, t: Array) -> Scorable:
+    """A frozen problem whose scores need be right only to second order about this log value."""
+    expansion = problem.scan_plan.near
+    return problem if expansion is None else expansion(jnp.exp(t))
+
+
+def expand(problem: Scorable, criterion: Criterion, t: Array) -> tuple[Array, Array, Array]:
     """The score at a log value, and the gradient and Hessian of its loss."""
 
     def loss(t: Array) -> tuple[Array, Array]:
@@ -96,7 +102,5 @@ def ties_for_best(scores: Array) -> Array:
 
 
 def score_status(scores: Array) -> Array:
-    return jnp.maximum(
-        flag(~jnp.any(scores < jnp.inf), Status.NO_FINITE_SCORE),
-        flag(jnp.all(jnp.isnan(scores)), Status.NAN_SCORE),
-    )
+    infinite = flag(~jnp.any(scores < jnp.inf), Status.NO_FINITE_SCORE)
+    return worst(infinite, flag(jnp.all(jnp.isnan(scores)), Status.NAN_SCORE))

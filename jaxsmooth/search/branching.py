@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.search.base import TIE, TOLERANCE, ranked, ties_for_best
+from jaxsmooth.trees import select
 
 _AT_A_TIME = 4  # intervals
 _MAX_ROUNDS = 96
@@ -25,24 +26,24 @@ class _Intervals(NamedTuple):
     fall: Array  # how far below the lower of them the score may reach inside
 
     @classmethod
-    def between(cls, t: Array, scores: Array, inherited: Array | float) -> "_Intervals":
+    def between(cls, t: Array, scores: Array, inherited: Array | float = 0.0) -> "_Intervals":
         """Along the last axis. A score may fall by as much as it changes in an interval or beside it."""
         change = jnp.abs(jnp.diff(scores))
         change = jnp.where((change < jnp.inf) & (change > TIE * jnp.abs(scores[..., 1:])), change, 0)
         change = jnp.pad(change, [(0, 0)] * (t.ndim - 1) + [(1, 1)])
         fall = jnp.maximum(jnp.maximum(change[..., :-2], change[..., 2:]), change[..., 1:-1])
-        # A few points can lie nearly level by chance, and beside an infinite score they tell nothing.
-        doubt = jnp.where(
-            jnp.isfinite(scores).all(-1, keepdims=True), jnp.minimum(inherited / 5, 10 * fall), inherited
-        )
+        # A few scores can be nearly level by chance, so a part keeps some of its parent's allowance. Beside
+        # an infinite score it keeps all of it.
+        finite = jnp.isfinite(scores).all(-1, keepdims=True)
+        least_fall = jnp.where(finite, jnp.minimum(inherited / 5, 10 * fall), inherited)
         ends, pairs = (jnp.stack([a[..., :-1], a[..., 1:]], axis=-1) for a in (t, scores))
-        return cls(ends, pairs, jnp.maximum(fall, doubt))
+        return cls(ends, pairs, jnp.maximum(fall, least_fall))
 
     def worth_cutting(self, t: Array, least: Array) -> Array:
         """Those that could beat the best point, and those beside it until they are narrow."""
-        hopeful = self.scores.min(axis=1) - self.fall < least - _WORTHWHILE * jnp.abs(least)
+        could_win = self.scores.min(axis=1) - self.fall < least - _WORTHWHILE * jnp.abs(least)
         beside = jnp.any(self.ends == t, axis=1) & (self.fall > 0)
-        return (hopeful | beside) & (jnp.abs(self.ends[:, 1] - self.ends[:, 0]) > TOLERANCE)
+        return (could_win | beside) & (jnp.abs(self.ends[:, 1] - self.ends[:, 0]) > TOLERANCE)
 
 
 def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array) -> tuple[Array, ...]:
@@ -55,18 +56,13 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
         ends, known, fall = (field[chosen] for field in intervals)
         inner = ends[:, :1] + jnp.diff(ends) * np.array([[1 / 3, 2 / 3]])
         found = ranked(score(inner.ravel())).reshape(inner.shape)
-        places, heights = (
-            jnp.hstack([old[:, :1], new, old[:, 1:]]) for old, new in ((ends, inner), (known, found))
-        )
+        places, heights = (jnp.hstack([a[:, :1], b, a[:, 1:]]) for a, b in ((ends, inner), (known, found)))
         parts = _Intervals.between(places, heights, fall[:, None])
         fresh = len(grid) - 1 + inner.size * count + np.arange(inner.size).reshape(inner.shape)
         slots = jnp.hstack([chosen[:, None], fresh])
         intervals = jax.tree.map(lambda field, new: field.at[slots].set(new), intervals, parts)
         better = jnp.min(found) < least - TIE / 100 * jnp.abs(least)
-        t, least = (
-            jnp.where(better, inner.ravel()[jnp.argmin(found)], t),
-            jnp.where(better, jnp.min(found), least),
-        )
+        t, least = select(better, (inner.ravel()[jnp.argmin(found)], jnp.min(found)), (t, least))
         return count + 1, intervals, t, least
 
     def unfinished(state: tuple) -> Array:
@@ -75,9 +71,7 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
 
     # Repeats of the last point make empty intervals, whose places the parts then take.
     spare, first = (0, 2 * _AT_A_TIME * _MAX_ROUNDS), jnp.argmax(ties_for_best(scores))
-    intervals = _Intervals.between(
-        jnp.pad(grid, spare, mode="edge"), jnp.pad(scores, spare, mode="edge"), 0.0
-    )
+    intervals = _Intervals.between(*(jnp.pad(a, spare, mode="edge") for a in (grid, scores)))
     intervals = intervals._replace(fall=4 * intervals.fall)  # the scan is coarse beside the kinks
     _, intervals, t, least = jax.lax.while_loop(unfinished, cut, (0, intervals, grid[first], scores[first]))
     return t, least, ~jnp.any(intervals.worth_cutting(t, least) & jnp.any(intervals.ends == t, axis=1))

@@ -1,7 +1,7 @@
 """Gradient descent on the log of the tuned value, with an optax optimiser."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,26 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.tree_util import Partial
 
-from jaxsmooth.checks import MAX_REPEATS, require_count
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.numerics import clamp
-from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.search.base import (
-    Choice,
-    Path,
-    Search,
-    expand,
-    scan_lines,
-    score_all,
-    score_status,
-    ties_for_best,
-)
-from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.seam import Scorable, Smoother
+from jaxsmooth.search.base import Choice, Path, Search, expand, near, scan_lines, score_all, ties_for_best
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import log_range, too_rough
 from jaxsmooth.search.newton import newton_step
-from jaxsmooth.status import Status, flag
+from jaxsmooth.support.checks import MAX_REPEATS, require_count
+from jaxsmooth.support.numerics import clamp
 from jaxsmooth.trees import pytree, static, traced
 
 _COARSE = 24
@@ -62,20 +53,16 @@ class Descent(Search):
 
     def __post_init__(self) -> None:
         require_count(self.steps, "steps", 1, MAX_REPEATS)
-        if self.optimizer is not None and not (
-            hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
-        ):
-            raise TypeError(
-                f"`optimizer` must come from optax, such as optax.adam(0.1), not {self.optimizer!r}."
-            )
+        if self.optimizer is not None and not {"init", "update"} <= set(dir(self.optimizer)):
+            raise TypeError(f"`optimizer` is {self.optimizer!r}. Take one from optax, such as adam(0.1).")
 
-    def width(self, problem: Problem) -> int:
+    def width(self, problem: Scorable) -> int:
         return _COARSE
 
     def path_length(self, smoother: Smoother) -> int:
         return self.steps
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         import optax  # slow to import, and only this search needs it
 
         optimizer = optax.with_extra_args_support(self.optimizer or _default_optimizer())
@@ -95,15 +82,11 @@ class Descent(Search):
             (value, score), slope = jax.value_and_grad(scored_loss, has_aux=True)(t)
             update, memory = _update(optimizer, slope.ravel(), memory, t.ravel(), value, loss)
             following = jnp.clip(t + update.reshape(t.shape), lower, upper)
-            walled = too_rough(frozen, jnp.exp(following))
-            moving = (
-                jnp.any(_steepness(slope, value, n) > 1e-9)
-                & jnp.all(jnp.isfinite(update))
-                & (count < self.steps)
-            )
-            moving &= ~walled
+            at_df_limit = too_rough(frozen, jnp.exp(following))
+            moving = jnp.any(_steepness(slope, value, n) > 1e-9) & jnp.all(jnp.isfinite(update))
+            moving &= (count < self.steps) & ~at_df_limit
             path = Path(path.values.at[count].set(jnp.exp(t)), path.scores.at[count].set(score))
-            return moving, count + 1, jnp.where(moving, following, t), memory, path, walled
+            return moving, count + 1, jnp.where(moving, following, t), memory, path, at_df_limit
 
         if self.start is None:
             t = _coarse_scan(frozen, criterion, rough, smooth)
@@ -111,13 +94,13 @@ class Descent(Search):
             t = jnp.clip(jnp.log(self.start), lower, upper)
         path = Path(jnp.zeros((self.steps + 1, *t.shape)), jnp.zeros(self.steps + 1))
         state = (jnp.array(True), 0, t, optimizer.init(t.ravel()), path, jnp.array(False))
-        _, count, t, _, path, walled = jax.lax.stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
+        _, count, t, _, path, at_df_limit = stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
 
         path = path.filled(count)
-        score, slope, hessian = expand(frozen.near(jnp.exp(t)), criterion, t)
-        at_bound = (t == lower) | (t == upper) | walled
-        blocked = walled | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
-        # Within 1% of the minimum by Newton's estimate, or on a plain where no value is any better.
+        score, slope, hessian = expand(near(frozen, t), criterion, t)
+        at_bound = (t == lower) | (t == upper) | at_df_limit
+        blocked = at_df_limit | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
+        # It has converged within 1% of the minimum by Newton's estimate, or where the loss is flat.
         free = ~blocked & (_steepness(slope, criterion.loss(score, n), n) >= 1e-6)
         hessian = hessian.reshape(t.size, t.size)
         ahead = newton_step((slope * free).ravel(), free.ravel(), hessian, jnp.array(1.0))
@@ -125,12 +108,7 @@ class Descent(Search):
         if not t.ndim:
             best, enclosed = _best_if_enclosed(path, loss)
             t, converged = jnp.where(enclosed & ~converged, best, t), converged | enclosed
-        return Choice(
-            value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(score_status(path.scores), flag(~converged, Status.NOT_CONVERGED)),
-            at_bound=jnp.any(at_bound),
-            path=path,
-        )
+        return at_minimum(problem, criterion, t, at_bound, converged, path)
 
 
 def _update(optimizer: Any, slope: Array, memory: Any, t: Array, value: Array, loss: Callable) -> Any:
@@ -158,14 +136,14 @@ def _best_if_enclosed(path: Path, loss: Callable[[Array], Array]) -> tuple[Array
     return best, jnp.argmin(jax.lax.map(loss, best + np.array([0, -0.01, 0.01]))) == 0
 
 
-def _coarse_scan(problem: Problem, criterion: Criterion, rough: Array, smooth: Array) -> Array:
+def _coarse_scan(problem: Scorable, criterion: Criterion, rough: Array, smooth: Array) -> Array:
     """The best log value on a grid, or for several values on one line of grid points after another."""
 
-    def score(problem: Problem, value: Array) -> Array:
+    def score(problem: Scorable, value: Array) -> Array:
         return jnp.where(too_rough(problem, value), jnp.inf, criterion.score(problem, value))
 
     def best(grid: Array) -> Array:
-        scores = score_all(problem, dataclasses.replace(criterion, score=Partial(score)), jnp.exp(grid))
+        scores = score_all(problem, replace(criterion, score=Partial(score)), jnp.exp(grid))
         return grid[jnp.argmax(ties_for_best(scores))]
 
     grid = jnp.linspace(smooth, rough, _COARSE)

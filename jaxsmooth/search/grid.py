@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.devices import Split
-from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.seam import Scorable, Smoother
 from jaxsmooth.search.base import Choice, Path, Search, score_all, score_status, ties_for_best
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.support.devices import Split
 from jaxsmooth.trees import pytree, static, traced
 
 
@@ -21,21 +21,21 @@ class Grid(Search):
     """
 
     values: Any = traced(ndim=1, kw_only=False)
-    split: Split | None = static(default=None, repr=False)  # `fit` reads it from the values
+    split: Split | None = static(default=None, repr=False)  # of the values over devices
 
-    def width(self, problem: Problem) -> int:
+    def width(self, problem: Scorable) -> int:
         return self.path_length(problem.smoother)
 
     def path_length(self, smoother: Smoother) -> int:
         return self.values.shape[-1 - len(smoother.value_shape)]
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
-        frozen, values = problem.frozen(), jax.lax.stop_gradient(self.values)
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
+        frozen, values = problem.frozen(), stop_gradient(self.values)
         if self.split is None:
             scores = score_all(frozen, criterion, values)
         else:
             scores = self.split.map(lambda problem, own: score_all(problem, criterion, own), frozen, values)
-        scores = jax.lax.stop_gradient(scores)
+        scores = stop_gradient(scores)
         rough, smooth = frozen.log_span()
         logs = jnp.log(jnp.clip(values, 1e-300, 1e300)).reshape(len(values), -1)
         smoothness = logs @ jnp.where(smooth < rough, -1.0, 1.0).reshape(-1)

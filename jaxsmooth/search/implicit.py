@@ -7,27 +7,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.derivatives import jvp_of_moving
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Scorable
+from jaxsmooth.search.base import Choice, Path, score_status
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.status import Status, flag, worst
+from jaxsmooth.support.derivatives import jvp_of_moving
 
 
-def follow_minimum(problem: Problem, criterion: Criterion, t: Array, at_bound: Array) -> Array:
-    """The log value t, moving with the problem as the minimum does.
+def at_minimum(
+    problem: Scorable, criterion: Criterion, t: Array, at_bound: Array, converged: Array, path: Path
+) -> Choice:
+    """The choice of the log value t, which moves with the problem as the minimum does.
 
     At a bound, a single value moves as its fixed df does. Among several, those at a bound stay put.
     """
     score, captured = jax.closure_convert(criterion.score, problem, t)
 
-    def condition(t: Array, problem: Problem, at_bound: Array, captured: list) -> Array:
+    def condition(t: Array, problem: Scorable, at_bound: Array, captured: list) -> Array:
         if t.ndim:
             return jnp.where(at_bound, t, jax.grad(lambda t: score(problem, jnp.exp(t), *captured))(t))
         slope = jax.jacfwd(lambda t: score(problem, jnp.exp(t), *captured))(t)
         return jnp.where(at_bound, problem.totals(jnp.exp(t)).df, slope)
 
-    return follow_root(condition, jax.lax.stop_gradient(t), (problem, at_bound, captured))
+    t = follow_root(condition, stop_gradient(t), (problem, at_bound, captured))
+    status = worst(score_status(path.scores), flag(~converged, Status.NOT_CONVERGED))
+    return Choice(jnp.exp(t), status, jnp.any(at_bound), path)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

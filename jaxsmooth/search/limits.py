@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,23 +10,29 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.seam import Problem
-from jaxsmooth.seam.problem import DF_MARGIN
+from jaxsmooth.seam import Scorable
+from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.search.base import Path, ties_for_best
 
 
-def most_df(problem: Problem) -> Array:
+def most_df(problem: Scorable) -> Array:
     """A search stops at df = 0.9 × the distinct rows: one repeated row sends GCV to 0 at interpolation."""
     return 0.9 * problem.distinct_rows
 
 
-def first_df(problem: Problem) -> Array:
+def first_df(problem: Scorable) -> Array:
     """How far a scan must go at least. Rougher fits are dear to score on large data."""
-    return jnp.maximum(problem.scan_plan.first_df, problem.detail_df())
+    plan = problem.scan_plan
+    return jnp.maximum(plan.first_df, plan.detail_df() if plan.detail_df else 0.0)
 
 
-def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path:
-    """scan(df, whether that is the end of the range), to a larger df while the best lies at the rough end."""
+def rough_df(problem: Scorable, value: Array) -> Array:
+    shortcut = problem.scan_plan.rough_df
+    return problem.totals(value).df if shortcut is None else shortcut(value)
+
+
+def scan_outward(problem: Scorable, scan: Callable[[Array, Array], Path]) -> Path:
+    """Repeat scan(highest df, whether the range ends there) ever further, while its best is its roughest."""
     end = jnp.minimum(most_df(problem), problem.df_limits()[1])
     if problem.scan_plan.first_df == math.inf:
         return scan(end, jnp.array(True))
@@ -41,31 +48,29 @@ def scan_outward(problem: Problem, scan: Callable[[Array, Array], Path]) -> Path
     return jax.lax.while_loop(lambda state: state[0], widen, (jnp.array(True), first_df(problem), blank))[2]
 
 
-def log_range(problem: Problem, needed: ArrayLike = True) -> tuple[Array, Array]:
+def log_range(problem: Scorable, needed: ArrayLike = True) -> tuple[Array, Array]:
     """The log values, rough then smooth, between which to search. Unless `needed`, the first is a guess."""
     rough, smooth = problem.log_span()
-    if problem.value_shape:  # with several values, that limit is no box: see `too_rough`
+    if problem.smoother.value_shape:  # with several values, that limit is no box: see `too_rough`
         return rough, smooth
     least, most = problem.df_limits()
     target = most_df(problem)
     inside = (least + DF_MARGIN < target) & (target < most - DF_MARGIN)
     # A step is dear on large data, where the exact place of this end hardly matters.
     tolerance = jnp.minimum(1e-11 * target**2, 1e-1)
-    found = solve_df(problem, problem.rough_df, target, (rough, smooth), inside & needed, tolerance)
+    found = solve_df(problem, partial(rough_df, problem), target, (rough, smooth), inside & needed, tolerance)
     return jnp.where(inside, found, jnp.where(target < most - DF_MARGIN, smooth, rough)), smooth
 
 
-def too_rough(problem: Problem, value: Array) -> Array:
+def too_rough(problem: Scorable, value: Array) -> Array:
     """Whether several values together pass the df at which `log_range` stops a single one."""
-    if not problem.value_shape:
+    if not problem.smoother.value_shape:
         return jnp.array(False)
     most = jnp.maximum(most_df(problem), problem.df_limits()[0] + len(value) * DF_MARGIN)
     return problem.totals(value).df > most
 
 
-def solve_df(
-    problem: Problem, df: Callable[[Array], Array], target: Array, ends: tuple, needed: Array, tolerance: Any
-) -> Array:
+def solve_df(problem: Scorable, df: Callable, target: Array, ends: tuple, needed: Array, tol: Any) -> Array:
     """The log value with this df. Its logit is nearly linear, so a secant needs few steps."""
     (least, most), (rough, smooth) = problem.df_limits(), ends
 
@@ -80,7 +85,7 @@ def solve_df(
         secant = t - miss / slope
         trusted = ((secant - rough) * (secant - smooth) <= 0) & ((count < 12) | (count % 2 == 0))
         # The secant's next error is about the product of its last two.
-        done = (trusted & (jnp.abs(miss * last_miss) < tolerance)) | ~(jnp.abs(rough - smooth) > 1e-11)
+        done = (trusted & (jnp.abs(miss * last_miss) < tol)) | ~(jnp.abs(rough - smooth) > 1e-11)
         following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
         return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
 

@@ -28,6 +28,5 @@ class Method:
 
     def __str__(self) -> str:
         chosen = f"chosen by {'descent on ' * self.descent}{self.criterion}"
-        return (
-            chosen if self.criterion else "set by df" if self.by_df else "given"
-        ) + ", shared" * self.shared
+        how = chosen if self.criterion else "set by df" if self.by_df else "given"
+        return how + ", shared" * self.shared

@@ -5,24 +5,24 @@ smooth and one wiggly, so each value that the score holds loosely is then scanne
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import Choice, Path, Search, expand, ranked, scan_lines, score_status
-from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.seam import Scorable
+from jaxsmooth.search.base import Choice, Path, Search, expand, near, ranked, scan_lines
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import too_rough
-from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree
+from jaxsmooth.trees import pytree, select
 
-T = TypeVar("T")
 _SCANNED = 8  # points in a scan
-_FIRM = 8.0  # a curvature of n × loss, in a log value, that leaves no doubt. It is about a term's df
+_FIRM = 8.0  # a value is scanned again if n × loss has less curvature in its log, which is about a term's df
 _RADIUS = 4.0  # about the longest of Newton's steps
 _LAST_STEP = 1e-5  # it leaves an error of about its square
 _BEYOND = math.log(1e5)  # the bounds lie this far outside the problem's span, where a value no longer matters
@@ -41,36 +41,33 @@ class _Minimum(NamedTuple):
     point: _Point
     trial: Array  # where the next step leads
     radius: Array
-    walled: Array  # whether the steps are short because longer ones were too rough
+    at_df_limit: Array  # whether the steps are short because longer ones were too rough
     steps: Array
     path: Path
 
 
 @pytree
 class Newton(Search):
-    def width(self, problem: Problem) -> int:
-        return problem.value_shape[0]
+    def width(self, problem: Scorable) -> int:
+        return problem.smoother.value_shape[0]
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
-        land = _Landscape(problem.frozen(), criterion)
-        point, trial, _, walled, steps, path = jax.lax.stop_gradient(land.lowest())
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
+        objective = _Objective(problem.frozen(), criterion)
+        point, trial, _, at_df_limit, steps, path = stop_gradient(objective.lowest())
         t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
-        slope, free = land.free_slope(point)
+        slope, free = objective.free_slope(point)
         gain = -slope @ newton_step(slope, free, point.hessian, jnp.array(_RADIUS))
-        converged = walled | (land.n * gain <= 1e-4 * land.size(point))
-        at_bound = walled | (t <= land.lower) | (t >= land.upper)
-        return Choice(
-            value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(score_status(point.score), flag(~converged, Status.NOT_CONVERGED)),
-            at_bound=walled | jnp.any((t <= land.rough) | (t >= land.smooth)),
-            path=path.filled(steps),
-        )
+        converged = at_df_limit | (objective.n * gain <= 1e-4 * objective.size(point))
+        at_bound = at_df_limit | (t <= objective.lower) | (t >= objective.upper)
+        choice = at_minimum(problem, criterion, t, at_bound, converged, path.filled(steps))
+        outside = (t <= objective.rough) | (t >= objective.smooth)
+        return choice._replace(at_bound=at_df_limit | jnp.any(outside))
 
 
-class _Landscape:
+class _Objective:
     """The loss of a frozen problem over the log values."""
 
-    def __init__(self, problem: Problem, criterion: Criterion) -> None:
+    def __init__(self, problem: Scorable, criterion: Criterion) -> None:
         self.problem, self.criterion, self.n = problem, criterion, problem.n
         self.rough, self.smooth = problem.log_span()
         self.lower, self.upper = self.rough - _BEYOND, self.smooth + _BEYOND
@@ -83,9 +80,7 @@ class _Landscape:
 
     def free_slope(self, point: _Point) -> tuple[Array, Array]:
         """The slope without its rounding error, and which values no bound holds."""
-        blocked = ((point.t <= self.lower) & (point.slope >= 0)) | (
-            (point.t >= self.upper) & (point.slope <= 0)
-        )
+        blocked = (point.t <= self.lower) & (point.slope >= 0) | (point.t >= self.upper) & (point.slope <= 0)
         matters = self.n * jnp.abs(point.slope) > 1e-12 * self.size(point)
         return jnp.where(~blocked & matters, point.slope, 0), ~blocked
 
@@ -95,39 +90,39 @@ class _Landscape:
         lines = scan_lines(count)
 
         def scan_next(state: tuple, best: _Point) -> tuple:
-            pending, hopes = state
+            pending, lower_bounds = state
             line = jnp.argmax(pending)
-            return pending.at[line].set(False), hopes.at[line].set(self.hopes(best.t, lines[line]))
+            scanned = self.lower_bounds(best.t, lines[line])
+            return pending.at[line].set(False), lower_bounds.at[line].set(scanned)
 
         def promising(loss: Array, best: _Point) -> Array:
             return loss < best.loss - 1e-6 * self.size(best) / self.n
 
         def try_dip(state: tuple) -> tuple:
-            starts, pending, hopes, best = state
-            pending, hopes = jax.lax.while_loop(
-                lambda state: jnp.any(state[0]), lambda state: scan_next(state, best.point), (pending, hopes)
-            )
-            line, index = jnp.unravel_index(jnp.argmin(hopes), hopes.shape)
+            starts, pending, lower_bounds, best = state
+            scan = partial(scan_next, best=best.point)
+            pending, lower_bounds = jax.lax.while_loop(lambda s: jnp.any(s[0]), scan, (pending, lower_bounds))
+            line, index = jnp.unravel_index(jnp.argmin(lower_bounds), lower_bounds.shape)
             start = jnp.where(lines[line], self.grid[index], best.point.t)
-            found = self.descend(start, (starts == 0) | promising(hopes[line, index], best.point))
+            found = self.descend(start, (starts == 0) | promising(lower_bounds[line, index], best.point))
             better = (starts == 0) | promising(found.point.loss, best.point)
             loose = self.n * jnp.diag(found.point.hessian) < _FIRM
-            hopes = jnp.where(better, jnp.inf, hopes.at[line, index].set(jnp.inf))
-            return starts + 1, better & jnp.append(False, loose), hopes, _select(better, found, best)
+            lower_bounds = jnp.where(better, jnp.inf, lower_bounds.at[line, index].set(jnp.inf))
+            return starts + 1, better & jnp.append(False, loose), lower_bounds, select(better, found, best)
 
         def unfinished(state: tuple) -> Array:
-            starts, pending, hopes, best = state
-            return (jnp.any(pending) | promising(jnp.min(hopes), best.point)) & (starts < _MAX_STARTS)
+            starts, pending, lower_bounds, best = state
+            return (jnp.any(pending) | promising(jnp.min(lower_bounds), best.point)) & (starts < _MAX_STARTS)
 
-        hopes = jnp.full((count + 1, _SCANNED), jnp.inf)
-        state = (0, jnp.arange(count + 1) == 0, hopes, self._unexplored(jnp.full(count, jnp.nan)))
+        lower_bounds = jnp.full((count + 1, _SCANNED), jnp.inf)
+        state = (0, jnp.arange(count + 1) == 0, lower_bounds, self._unexplored(jnp.full(count, jnp.nan)))
         return jax.lax.while_loop(unfinished, try_dip, state)[3]
 
-    def hopes(self, t: Array, moving: Array) -> Array:
-        """For each point of a scan through t, how low a dip beside it could go, unless t lies in that dip."""
+    def lower_bounds(self, t: Array, moving: Array) -> Array:
+        """For each point of a scan through t, a lower bound on the dip beside it, unless t lies there."""
 
         def probe(t: Array) -> tuple[Array, Array]:
-            local = self.problem.near(jnp.exp(t))
+            local = near(self.problem, t)
 
             def loss(t: Array) -> Array:
                 return self.criterion.loss(self.criterion.score(local, jnp.exp(t)), self.n)
@@ -141,7 +136,7 @@ class _Landscape:
         beside = jnp.pad(losses, 1, constant_values=jnp.inf)[index + 1 + toward]
         place = jnp.clip(((t - self.grid[0]) / self.spacing)[jnp.argmax(moving)], -0.5, _SCANNED - 0.5)
         known = ((place - index) * toward >= 0) & (jnp.abs(place - index) <= 1)
-        # Twice as far as a parabola would fall.
+        # The bound lies twice as far down as the bottom of a parabola with this slope would.
         return jnp.where((losses <= beside) & ~known, ranked(losses - jnp.abs(slopes) / 2), jnp.inf)
 
     def _unexplored(self, t: Array) -> _Minimum:
@@ -154,8 +149,8 @@ class _Landscape:
         """The local minimum below a start."""
 
         def step(state: _Minimum) -> _Minimum:
-            best, t, radius, walled, steps, path = state
-            local, move = self.problem.near(jnp.exp(t)), t - best.t
+            best, t, radius, at_df_limit, steps, path = state
+            local, move = near(self.problem, t), t - best.t
             score, slope, hessian = expand(local, self.criterion, t)
             point = _Point(t, score, ranked(self.criterion.loss(score, self.n)), slope, hessian)
             barred = too_rough(local, jnp.exp(t))
@@ -163,34 +158,29 @@ class _Landscape:
             # Rounding hides the last gains from the loss, but not from its slope.
             rounding = jnp.where((slope + best.slope) @ move < 0, 1e-11 * self.size(best), 0)
             better = (steps == 0) | (~barred & (point.loss < best.loss + rounding))
-            best = _select(better, point, best)
+            best = select(better, point, best)
             shorter = jnp.minimum(radius / 2, jnp.max(jnp.abs(move)) / 3)
             radius = jnp.where(better, jnp.minimum(2 * radius, _RADIUS), shorter)
-            walled = jnp.where(better, walled & (radius < _RADIUS), barred)
+            at_df_limit = jnp.where(better, at_df_limit & (radius < _RADIUS), barred)
 
             # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
             ahead = newton_step(*self.free_slope(best), best.hessian, radius)
             flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
-            ahead = jnp.where(
-                flattening, jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move)), ahead
-            )
-            # Overlapping penalties add up, so a valley that foils a step is straight in λ, not in log λ.
+            doubled = jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move))
+            ahead = jnp.where(flattening, doubled, ahead)
+            # After a failed step, move along a line in λ, not in log λ: the valleys of overlapping
+            # penalties are straight there, because those penalties add up.
             ahead = jnp.where(radius < _RADIUS, jnp.log1p(jnp.maximum(ahead, -0.9)), ahead)
             slot = jnp.minimum(steps, _PATH_SIZE - 1)
             path = Path(path.values.at[slot].set(jnp.exp(t)), path.scores.at[slot].set(score))
-            return _Minimum(
-                best, jnp.clip(best.t + ahead, self.lower, self.upper), radius, walled, steps + 1, path
-            )
+            trial = jnp.clip(best.t + ahead, self.lower, self.upper)
+            return _Minimum(best, trial, radius, at_df_limit, steps + 1, path)
 
         def unfinished(state: _Minimum) -> Array:
             moving = jnp.max(jnp.abs(state.trial - state.point.t)) > _LAST_STEP
             return needed & ((state.steps == 0) | (moving & (state.steps < _MAX_STEPS)))
 
         return jax.lax.while_loop(unfinished, step, self._unexplored(start))
-
-
-def _select(condition: Array, chosen: T, other: T) -> T:
-    return jax.tree.map(lambda one, other: jnp.where(condition, one, other), chosen, other)
 
 
 def newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:

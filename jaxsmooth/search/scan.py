@@ -14,32 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.numerics import ratio
-from jaxsmooth.seam import Problem
-from jaxsmooth.search.base import (
-    TIE,
-    TOLERANCE,
-    Choice,
-    Path,
-    Search,
-    ranked,
-    score_all,
-    score_status,
-    ties_for_best,
-)
+from jaxsmooth.seam import Scorable
+from jaxsmooth.search.base import TIE, TOLERANCE, Choice, Path, Search, ranked, score_all, ties_for_best
 from jaxsmooth.search.branching import branch_and_bound
-from jaxsmooth.search.implicit import follow_minimum
+from jaxsmooth.search.criteria import Criterion
+from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import log_range, scan_outward
-from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree
+from jaxsmooth.support.numerics import ratio
+from jaxsmooth.trees import pytree, select
 
 _NODES = np.arange(-4.0, 5.0)
 # From nine values to the coefficients of their polynomial, and of its first two derivatives.
-_TO_POWERS = np.stack(
-    [np.linalg.matrix_power(np.diag(np.arange(8.0, 0, -1), -1), k) for k in range(3)]
-) @ np.linalg.inv(np.vander(_NODES))
+_DERIVATIVES = [np.linalg.matrix_power(np.diag(np.arange(8.0, 0, -1), -1), k) for k in range(3)]
+_TO_POWERS = np.stack(_DERIVATIVES) @ np.linalg.inv(np.vander(_NODES))
 _WIDEST_STEP = 0.27  # scores vary on a scale of 1 in the log value, so one stencil usually suffices
 _MAX_STENCILS = 40
 _MAX_ROUNDS = 4
@@ -47,11 +36,11 @@ _MAX_ROUNDS = 4
 
 @pytree
 class Scan(Search):
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 
-        def score(t: Array, problem: Problem = frozen) -> Array:
-            return jax.lax.stop_gradient(score_all(problem, criterion, jnp.exp(t)))
+        def score(t: Array, problem: Scorable = frozen) -> Array:
+            return stop_gradient(score_all(problem, criterion, jnp.exp(t)))
 
         def scan(df: Array, is_last: Array) -> Path:
             rough, smooth = log_range(frozen, is_last)
@@ -64,15 +53,10 @@ class Scan(Search):
         refine = branch_and_bound if frozen.scan_plan.kinked else refine_dips
         t, _, converged = refine(score, grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE
-        return Choice(
-            value=jnp.exp(follow_minimum(problem, criterion, t, at_bound)),
-            status=jnp.maximum(score_status(scores), flag(~converged, Status.NOT_CONVERGED)),
-            at_bound=at_bound,
-            path=Path(jnp.exp(grid), scores),
-        )
+        return at_minimum(problem, criterion, t, at_bound, converged, Path(jnp.exp(grid), scores))
 
 
-def _scan(score: Callable[[Array], Array], smooth: Array, rough: Array, problem: Problem) -> Path:
+def _scan(score: Callable[[Array], Array], smooth: Array, rough: Array, problem: Scorable) -> Path:
     """Scores at equal steps, in as many rounds as the range needs. The last entry fills the unused rounds."""
     size, step = problem.scan_plan[:2]
     if step == math.inf:
@@ -90,10 +74,11 @@ def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> 
     """The global minimum, its score and whether it converged, from a grid that runs from smooth to rough."""
     first = jnp.argmax(ties_for_best(scores))
     before, after = jnp.append(scores[1], scores[:-1]), jnp.append(scores[1:], scores[-2])
-    # Between its neighbours a parabola falls by at most half as much as this.
-    hopes = scores - (before + after - 2 * scores) / 4
-    hopes = jnp.where((scores <= before) & (scores <= after) & jnp.isfinite(scores), hopes, jnp.inf)
-    hopes = hopes.at[first].set(jnp.where(jnp.isfinite(scores[first]), -jnp.inf, jnp.inf))
+    # Between its neighbours, a parabola through three scores falls by at most half of this allowance.
+    lower_bounds = scores - (before + after - 2 * scores) / 4
+    is_dip = (scores <= before) & (scores <= after) & jnp.isfinite(scores)
+    lower_bounds = jnp.where(is_dip, lower_bounds, jnp.inf)
+    lower_bounds = lower_bounds.at[first].set(jnp.where(jnp.isfinite(scores[first]), -jnp.inf, jnp.inf))
 
     # A parabola's vertex, tempered by square roots because a dip is steeper on its smooth side.
     left, right = (jnp.sqrt(jnp.clip(side - scores, 0, 1e300)) for side in (before, after))
@@ -103,18 +88,14 @@ def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> 
         return new < best - TIE * jnp.abs(best)
 
     def refine_next(state: tuple) -> tuple:
-        hopes, best_t, best, converged = state
-        index = jnp.argmin(hopes)
+        lower_bounds, best_t, best, converged = state
+        index = jnp.argmin(lower_bounds)
         found = _refine(score, grid, starts[index])
         better = beats(found.score, best) | ((index == first) & ~found.flat)
-        return (
-            jnp.where(jnp.arange(len(grid)) == index, jnp.inf, hopes),
-            jnp.where(better, found.t, best_t),
-            jnp.where(better, found.score, best),
-            jnp.where(better, found.done, converged),
-        )
+        lower_bounds = jnp.where(jnp.arange(len(grid)) == index, jnp.inf, lower_bounds)
+        return lower_bounds, *select(better, (found.t, found.score, found.done), (best_t, best, converged))
 
-    state = (hopes, grid[first], scores[first], jnp.array(True))
+    state = (lower_bounds, grid[first], scores[first], jnp.array(True))
     return jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2]), refine_next, state)[1:]
 
 

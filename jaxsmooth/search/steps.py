@@ -8,27 +8,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.tree_util import Partial
 
-from jaxsmooth import criteria
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Scorable
+from jaxsmooth.search import criteria
 from jaxsmooth.search.base import Choice, Path, Search, score_all, score_status, ties_for_best
+from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.limits import most_df, scan_outward
 from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, traced
+from jaxsmooth.trees import pytree, select, take, traced
+
+_DF = Criterion(name="df", score=Partial(criteria.df), reads_rows=False)
 
 
 @pytree
 class ScanSteps(Search):
     """The best of the problem's candidates."""
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 
         def scan(df: Array, is_last: Array) -> Path:
             values = frozen.candidates(df)
-            return Path(values, jax.lax.stop_gradient(score_all(frozen, criterion, values)))
+            return Path(values, stop_gradient(score_all(frozen, criterion, values)))
 
         def best(path: Path) -> Array:
             return jnp.argmax(ties_for_best(path.scores))
@@ -38,7 +41,7 @@ class ScanSteps(Search):
 
         def cut(path: Path) -> Path:
             kept = jnp.minimum(jnp.arange(len(path.values)), best(path) - 1)
-            return Path(path.values[kept], path.scores[kept])
+            return take(path, kept)
 
         path = jax.lax.while_loop(too_rough, cut, scan_outward(frozen, scan))
         value = path.values[best(path)]
@@ -53,25 +56,19 @@ class NearestDf(Search):
     df: Any = traced(ndim=0)
     by_criterion = False
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
-        frozen, wanted = problem.frozen(), jax.lax.stop_gradient(self.df)
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
+        frozen, wanted = problem.frozen(), stop_gradient(self.df)
         least, most = frozen.df_limits()
 
         def zoom(_: Array, state: tuple) -> tuple:
             value, miss, values = state
-            dfs = score_all(
-                frozen, Criterion(name="df", score=Partial(criteria.df), reads_rows=False), values
-            )
+            dfs = score_all(frozen, _DF, values)
             best = jnp.argmax(ties_for_best(jnp.abs(dfs - wanted)))
-            nearer = jnp.abs(dfs[best] - wanted) < miss
+            found = values[best], jnp.abs(dfs[best] - wanted)
             above = jnp.where(jnp.any(dfs >= wanted), jnp.argmax(dfs >= wanted), len(dfs) - 1)
             between = jnp.linspace(values[jnp.maximum(above - 1, 0)], values[above], len(values))
             between = jnp.round(between) if problem.smoother.whole else between
-            return (
-                jnp.where(nearer, values[best], value),
-                jnp.minimum(jnp.abs(dfs[best] - wanted), miss),
-                between,
-            )
+            return *select(found[1] < miss, found, (value, miss)), between
 
         values = frozen.candidates(jnp.clip(wanted, least, most))
         value = jax.lax.fori_loop(0, 2, zoom, (values[0], jnp.array(jnp.inf), values))[0]

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 
-from jaxsmooth.criteria import Criterion
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Scorable
 from jaxsmooth.search.base import Choice, Search
+from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.implicit import follow_root
 from jaxsmooth.search.limits import solve_df
 from jaxsmooth.status import Status, flag
@@ -19,10 +19,10 @@ class Given(Search):
     value: Any = traced(ndim=0)
     by_criterion: bool = static(default=False)  # a search over other data may have found it
 
-    def width(self, problem: Problem) -> int:
+    def width(self, problem: Scorable) -> int:
         return 1
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         return Choice.unsearched(self.value, flag(False, Status.OK))
 
 
@@ -31,11 +31,11 @@ class TargetDf(Search):
     df: Any = traced(ndim=0)
     by_criterion = False
 
-    def width(self, problem: Problem) -> int:
+    def width(self, problem: Scorable) -> int:
         return 1
 
-    def choose(self, problem: Problem, criterion: Criterion) -> Choice:
-        frozen, wanted = problem.frozen(), jax.lax.stop_gradient(self.df)
+    def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
+        frozen, wanted = problem.frozen(), stop_gradient(self.df)
         least, most = frozen.df_limits()
         reachable = (least <= wanted) & (wanted <= most)
         rough, smooth = frozen.log_span()

@@ -1,8 +1,8 @@
 """A spline whose penalty varies along x."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, Self
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +10,14 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import penalty
-from jaxsmooth.checks import require_count
-from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
+from jaxsmooth.engines.penalized.joint import SeveralPenalties
+from jaxsmooth.engines.penalized.model import Placed
 from jaxsmooth.engines.penalized.penalties import Diagonal
-from jaxsmooth.levels import level_quantiles, levels_inside
-from jaxsmooth.seam import Design
+from jaxsmooth.seam import Design, Problem
 from jaxsmooth.smoothers.pspline import PSpline
-from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack
+from jaxsmooth.smoothers.several import ManyPenalties, as_field, unstack
+from jaxsmooth.support.checks import require_count
+from jaxsmooth.support.levels import level_quantiles, levels_inside
 from jaxsmooth.trees import pytree, static, traced
 
 
@@ -39,6 +40,7 @@ class AdaptiveSpline(ManyPenalties):
     knots: Any = traced(default=None, ndim=1, unit="position")
     bounds: Any = traced(default=None, ndim=1, unit="position")
     penalties: int = static(default=5)
+    max_deriv: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
         require_count(self.penalties, "penalties", 3, penalty.MAX_ADAPTIVE)
@@ -49,35 +51,40 @@ class AdaptiveSpline(ManyPenalties):
     def lams(self) -> list[Any]:
         return unstack(self.lam, self.penalties)
 
-    def with_lams(self, lams: Iterator[Any]) -> Self:
-        return refill(self, lams)
+    @property
+    def _spline(self) -> PSpline:
+        return PSpline(knots=self.knots, bounds=self.bounds)
 
     @property
-    def max_deriv(self) -> int:
-        return 3
+    def has_fixed_basis(self) -> bool:
+        return self._spline.has_fixed_basis
 
-    def prepare(self, design: Design) -> JointProblem:
-        spline = PSpline(knots=0 if self.knots is None else self.knots, bounds=self.bounds)
-        spline, status = spline.place(design)
+    def with_fixed_basis(self) -> Self:
         if self.knots is None:
-            spline = dataclasses.replace(spline, knots=_default_knots(design, spline.bounds))
-        pieces = spline.build()[0]
+            raise ValueError("A stream's size is not known in advance. Give AdaptiveSpline `knots`.")
+        return replace(self, knots=self._spline.with_fixed_basis().knots)
+
+    def prepare(self, design: Design) -> Problem:
+        spline, status = self._spline.with_knots(design)
+        if self.knots is None:
+            spline = replace(spline, knots=_default_knots(design, spline.bounds))
+        return self._placed(spline, status).problem(design)
+
+    def fixed_model(self, origin: Array) -> Placed:
+        return self._placed(*self._spline.with_knots(None))
+
+    def _placed(self, spline: PSpline, status: Array) -> Placed:
+        pieces = spline.model().basis
         # The penalised unknowns are f″ at the knots and bounds. Among coinciding knots some are idle.
         weights = penalty.adaptive_weights(spline.knots, spline.bounds, self.penalties)
         idle = weights.sum(0) == 0
         weights = jnp.pad(jnp.where(idle[None], jnp.max(stop_gradient(weights)), weights), ((0, 0), (2, 0)))
-        return JointProblem.build(
-            self.lams,
-            status,
-            smoother=dataclasses.replace(self, knots=spline.knots, bounds=spline.bounds),
-            design=design,
-            basis=pieces,
-            penalties=Diagonal(free=jnp.arange(pieces.size) < 2, weights=weights),
-            **rooted_sums(pieces, design),
-        )
+        penalties = Diagonal(free=jnp.arange(pieces.size) < 2, weights=weights)
+        model = SeveralPenalties.of(self.lams, basis=pieces, penalties=penalties)
+        return Placed(replace(self, knots=spline.knots, bounds=spline.bounds), status, model)
 
 
-def _knot_count(xp: Any, distinct: Any) -> Any:
+def _knot_count(xp: ModuleType, distinct: Array | int) -> Array:
     return xp.minimum(xp.minimum(xp.round(16 * xp.cbrt(distinct * 1.0)).astype(int), distinct // 4 + 4), 400)
 
 

@@ -2,11 +2,13 @@
 
 from typing import Any, ClassVar
 
-from jaxsmooth import kernels
-from jaxsmooth.checks import MAX_DEGREE, require_count
+from jaxsmooth.dense import kernels
 from jaxsmooth.engines.local.problem import LocalProblem, prepare
 from jaxsmooth.seam import Design, Smoother
+from jaxsmooth.support.checks import MAX_DEGREE, require_count
 from jaxsmooth.trees import pytree, static, traced
+
+_VALID = "It must be above 0, in the units of x. Leave it out to have it chosen."
 
 
 class Windowed(Smoother):
@@ -14,7 +16,6 @@ class Windowed(Smoother):
 
     tuned: ClassVar[str] = "bandwidth"
     sorts: ClassVar[bool] = True
-    valid_values: ClassVar[str] = "It must be above 0, in the units of x. Leave it out to have it chosen."
 
     kernel: str
     degree: int
@@ -52,7 +53,7 @@ class LocalPolynomial(Windowed):
         kernel: `"gaussian"`, `"boxcar"`, `"triangular"`, `"epanechnikov"`, `"biweight"` or `"tricube"`.
     """
 
-    bandwidth: Any = traced(default=None, ndim=0, unit="length")
+    bandwidth: Any = traced(default=None, ndim=0, unit="length", valid=_VALID)
     degree: int = static(default=1)
     kernel: str = static(default="gaussian")
 
@@ -61,7 +62,7 @@ class LocalPolynomial(Windowed):
 class NadarayaWatson(Windowed):
     """The kernel-weighted mean, lᵢ(x) ∝ wᵢK((xᵢ − x)/h): a `LocalPolynomial` of degree 0."""
 
-    bandwidth: Any = traced(default=None, ndim=0, unit="length")
+    bandwidth: Any = traced(default=None, ndim=0, unit="length", valid=_VALID)
     kernel: str = static(default="gaussian")
 
     degree = 0
@@ -71,7 +72,7 @@ class NadarayaWatson(Windowed):
 class LocalAverage(Windowed):
     """The mean over |xᵢ − x| ≤ h, where h is the `bandwidth`. An empty window predicts NaN."""
 
-    bandwidth: Any = traced(default=None, ndim=0, unit="length")
+    bandwidth: Any = traced(default=None, ndim=0, unit="length", valid=_VALID)
 
     degree = 0
     kernel = "boxcar"

@@ -1,6 +1,5 @@
 """Penalised regression on the user's own basis."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,16 +9,17 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.checks import require_basis_size, require_count
-from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.penalized.bases import Basis
-from jaxsmooth.engines.penalized.joint import JointProblem, rooted_sums
+from jaxsmooth.engines.bases.basis import Basis
+from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
+from jaxsmooth.engines.penalized.model import Placed
 from jaxsmooth.engines.penalized.penalties import Roots
-from jaxsmooth.engines.penalized.spectral import diagonalize
+from jaxsmooth.engines.penalized.spectral import OnePenalty
 from jaxsmooth.penalty import Separated, split
-from jaxsmooth.seam import Design, Problem, Smoother
-from jaxsmooth.smoothers.several import ManyPenalties, as_field, refill, unstack
+from jaxsmooth.seam import Smoother
+from jaxsmooth.smoothers.several import ManyPenalties, as_field, unstack
 from jaxsmooth.status import Status
+from jaxsmooth.support.checks import require_basis_size, require_count
+from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.trees import Several, pytree, static, traced
 
 
@@ -38,6 +38,7 @@ class Penalized(ManyPenalties):
     rank: int | None = static(default=None)
 
     x_ndim: ClassVar[int] = 2
+    has_fixed_basis: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.rank is not None:
@@ -54,9 +55,6 @@ class Penalized(ManyPenalties):
     @property
     def lams(self) -> list[Any]:
         return unstack(self.lam, len(self.penalty)) if self._listed else [self.lam]
-
-    def with_lams(self, lams: Iterator[Any]) -> Self:
-        return refill(self, lams)
 
     @property
     def value_shape(self) -> tuple[int, ...]:
@@ -82,31 +80,15 @@ class Penalized(ManyPenalties):
         if self._listed:
             self.check_lams()
 
-    def outline(self, origin: Array | None) -> tuple[Self, Array]:
-        size = (self.penalty[0] if self._listed else self.penalty).shape[-1]
-        return self, jnp.eye(size + 1, size)
-
-    @property
-    def is_outlined(self) -> bool:
-        return True
-
-    def prepare(self, design: Design) -> Problem:
+    def fixed_model(self, origin: Array) -> Placed:
         if not self._listed:
-            parts = split(self.penalty, self.rank)
-            basis = _Columns(coordinates=parts.coordinates)
-            return diagonalize(self, design, parts.status, basis, parts.penalty, parts.nullity)
+            coordinates, penalty, nullity, status = split(self.penalty, self.rank)
+            model = OnePenalty(basis=_Columns(coordinates=coordinates), penalty=penalty, nullity=nullity)
+            return Placed(self, status, model)
         coordinates, penalties, causes = _separate(jnp.stack(self.penalty), self.rank)
         basis = _Columns(coordinates=coordinates)
-        return _Listed.build(
-            self.lams,
-            jnp.max(causes),
-            smoother=self,
-            design=design,
-            basis=basis,
-            penalties=penalties,
-            causes=causes[:-1],
-            **rooted_sums(basis, design),
-        )
+        listed = _Listed.of(self.lams, basis=basis, penalties=penalties, causes=causes[:-1])
+        return Placed(self, jnp.max(causes), listed)
 
 
 def _separate(matrices: Array, rank: int | None) -> tuple[Array, Roots, Array]:
@@ -124,9 +106,8 @@ def _separate(matrices: Array, rank: int | None) -> tuple[Array, Roots, Array]:
 
     coordinates = total.coordinates * jnp.where(free, 1, jnp.diag(total.penalty))[None] ** -0.5
     roots = jax.vmap(_root)(each) * (jnp.diagonal(fixed, 0, 1, 2) > 0)[:, None] @ coordinates[None]
-    blend = jnp.einsum(
-        "jrk,jrl->kl", roots * np.sqrt(np.arange(1.0, count + 1))[:, None, None] / sizes, roots
-    )
+    unequal = np.sqrt(np.arange(1.0, count + 1))[:, None, None]  # so that eigenvalues seldom tie
+    blend = jnp.einsum("jrk,jrl->kl", roots * unequal / sizes, roots)
     rotation = jnp.where(held, linalg.eigh(jnp.where(held, blend, -jnp.diag(free * 1.0)))[1], jnp.diag(free))
     coordinates, roots = coordinates @ rotation, roots @ rotation[None]
     acts = (jnp.sum(roots**2, axis=1, keepdims=True) > 1e-18 * sizes) & ~free[None, None]
@@ -150,19 +131,18 @@ def _root(parts: Separated) -> Array:
 
 
 @pytree
-class _Listed(JointProblem):
+class _Listed(SeveralPenalties):
     basis: "_Columns"
     causes: Array  # each penalty's status
 
-    def explain(self, status: Status) -> str:
+    def explain(self, problem: JointProblem, status: Status) -> str:
         if status == Status.UNDETERMINED:
-            combinations, sizes = self.collinearities()
+            combinations, sizes = problem.collinearities()
             shares = np.linalg.norm(self.basis.coordinates @ (combinations / sizes[:, None]), axis=1)
             columns = np.flatnonzero(shares > 1e-7 * shares.max()).tolist()
             return f" The columns of `x` at fault are {columns}." * bool(columns)
-        return "".join(
-            f" The fault is in `penalty[{j}]`." for j in np.flatnonzero(self.causes == Status.BAD_PENALTY)
-        )
+        faulty = np.flatnonzero(self.causes == Status.BAD_PENALTY)
+        return "".join(f" The fault is in `penalty[{j}]`." for j in faulty)
 
 
 @pytree

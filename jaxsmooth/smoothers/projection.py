@@ -1,18 +1,20 @@
 """Least-squares projections on polynomials and on step functions."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.checks import require_pair
 from jaxsmooth.dense.projection import MAX_POLYNOMIAL_DEGREE, bin_index, require_max_degree
-from jaxsmooth.engines.bins import BinsProblem
-from jaxsmooth.engines.orthogonal import PolynomialProblem, orthonormal
+from jaxsmooth.engines.projection.bins import BinsProblem
+from jaxsmooth.engines.projection.orthogonal import PolynomialProblem, orthonormal
 from jaxsmooth.seam import Design, Smoother
 from jaxsmooth.status import Status, flag
+from jaxsmooth.support.checks import require_pair
 from jaxsmooth.trees import pytree, static, traced
+
+_DEGREES = f"It must be a whole number from 0 to `max_degree`, which can be up to {MAX_POLYNOMIAL_DEGREE}."
 
 
 @pytree
@@ -24,14 +26,11 @@ class Polynomial(Smoother):
         max_degree: The highest degree that the default search tries, or that a traced `degree` can have.
     """
 
-    degree: Any = traced(default=None, ndim=0)
+    degree: Any = traced(default=None, ndim=0, valid=_DEGREES)
     max_degree: int = static(default=20)
 
     tuned: ClassVar[str] = "degree"
     whole: ClassVar[bool] = True
-    valid_values: ClassVar[str] = (
-        f"It must be a whole number from 0 to `max_degree`, which can be up to {MAX_POLYNOMIAL_DEGREE}."
-    )
 
     def __post_init__(self) -> None:
         require_max_degree(self.max_degree)
@@ -39,9 +38,11 @@ class Polynomial(Smoother):
     def admits(self, value: Any) -> Any:
         return (value >= 0) & (value <= self.max_degree) & (value == value.round())
 
-    def with_room_for(self, values: np.ndarray) -> "Polynomial":
-        highest = np.max(values, where=values <= MAX_POLYNOMIAL_DEGREE, initial=self.max_degree)
-        return dataclasses.replace(self, max_degree=int(highest))
+    def with_value(self, value: Any) -> "Polynomial":
+        """Degrees that can be inspected raise `max_degree` to hold them."""
+        known = value if isinstance(value, np.ndarray) else np.zeros(0)
+        highest = np.max(known, where=known <= MAX_POLYNOMIAL_DEGREE, initial=self.max_degree)
+        return replace(self, degree=value, max_degree=int(highest))
 
     @property
     def max_deriv(self) -> int:
@@ -65,13 +66,12 @@ class Regressogram(Smoother):
         bounds: The outer edges. The default is the range of x.
     """
 
-    bins: Any = traced(default=None, ndim=0)
+    bins: Any = traced(default=None, ndim=0, valid="It must be a whole number, 1 or more, and not the edges.")
     bounds: Any = traced(default=None, ndim=1, unit="position")
 
     tuned: ClassVar[str] = "bins"
     whole: ClassVar[bool] = True
     sorts: ClassVar[bool] = True
-    valid_values: ClassVar[str] = "It must be a whole number, 1 or more: a count, not the edges."
 
     def admits(self, value: Any) -> Any:
         return (value >= 1) & (value <= 2.0**53) & (value == value.round())
@@ -86,7 +86,7 @@ class Regressogram(Smoother):
         unordered = Status.TOO_FEW_X if self.bounds is None else Status.BAD_BOUNDS
         status = jnp.where(ordered, flag(levels == 0, Status.TOO_FEW_X), np.int32(unordered))
         return BinsProblem(
-            smoother=dataclasses.replace(self, bounds=bounds),
+            smoother=replace(self, bounds=bounds),
             design=design,
             status=status,
             bounds=bounds,

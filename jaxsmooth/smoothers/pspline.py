@@ -1,30 +1,28 @@
 """Penalised splines."""
 
-import dataclasses
 import math
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxsmooth import basis
-from jaxsmooth.checks import (
-    MAX_BASIS_SIZE,
-    MAX_DEGREE,
-    require_basis_size,
-    require_count,
-    require_name,
-    require_pair,
-)
+from jaxsmooth.engines.bases.basis import Basis
+from jaxsmooth.engines.bases.pieces import Pieces
+from jaxsmooth.engines.bases.products import Spline
 from jaxsmooth.engines.penalized import banded
-from jaxsmooth.engines.penalized.pieces import Pieces
-from jaxsmooth.engines.penalized.products import Spline
-from jaxsmooth.engines.penalized.spectral import SpectralProblem, diagonalize
-from jaxsmooth.levels import level_quantiles, levels_inside
-from jaxsmooth.numerics import EPS
-from jaxsmooth.seam import Design, Smoother
-from jaxsmooth.status import Status, flag
+from jaxsmooth.engines.penalized.model import Placed
+from jaxsmooth.engines.penalized.spectral import OnePenalty
+from jaxsmooth.engines.penalized.spectrum import Spectrum
+from jaxsmooth.seam import Design, Problem
+from jaxsmooth.smoothers.terms.term import Block, Term
+from jaxsmooth.status import Status, flag, worst
+from jaxsmooth.support import checks
+from jaxsmooth.support.levels import level_quantiles, levels_inside
+from jaxsmooth.support.numerics import EPS
 from jaxsmooth.trees import Count, pytree, static, traced
 
 _FIRST_KNOTS, _MOST_KNOTS = Count(30), 500
@@ -33,7 +31,7 @@ _PENALTIES = {"bspline": ("derivative", "difference"), "truncated": ("ridge", "d
 
 
 @pytree
-class PSpline(Smoother):
+class PSpline(Term):
     """A spline on a fixed set of knots with a roughness penalty: L = B(BᵀWB + λP)⁻¹BᵀW.
 
     It continues as a straight line beyond its bounds.
@@ -63,16 +61,13 @@ class PSpline(Smoother):
     order: int | None = static(default=None)
     period: Any = traced(default=None, ndim=0, unit="length")
 
-    tuned: ClassVar[str] = "lam"
-    penalized: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         if isinstance(self.knots, int | float | np.number) and not isinstance(self.knots, Count):
-            require_count(self.knots, "knots", 0, MAX_BASIS_SIZE, _FEWER_KNOTS)
+            checks.require_count(self.knots, "knots", 0, checks.MAX_BASIS_SIZE, _FEWER_KNOTS)
             object.__setattr__(self, "knots", Count(self.knots))
-        require_count(self.degree, "degree", 0, MAX_DEGREE)
-        require_name(self.basis, "basis", _PENALTIES)
-        require_name(self._penalty, "penalty", ("derivative", "difference", "ridge"))
+        checks.require_count(self.degree, "degree", 0, checks.MAX_DEGREE)
+        checks.require_name(self.basis, "basis", _PENALTIES)
+        checks.require_name(self._penalty, "penalty", ("derivative", "difference", "ridge"))
         if self._penalty not in _PENALTIES[self.basis]:
             suited = next(name for name, known in _PENALTIES.items() if self._penalty in known)
             raise ValueError(f'penalty="{self._penalty}" needs basis="{suited}". Change one of the two.')
@@ -83,7 +78,7 @@ class PSpline(Smoother):
                 '`period` needs basis="bspline", and an `order` of at most `degree`. Change those.'
             )
         if self.order is not None:
-            require_count(self.order, "order", 0, MAX_DEGREE)
+            checks.require_count(self.order, "order", 0, checks.MAX_DEGREE)
             if self._penalty == "ridge":
                 raise ValueError('penalty="ridge" has no `order`. Leave it out, or use penalty="derivative".')
             if self._penalty == "derivative" and self.order > self.degree:
@@ -128,40 +123,66 @@ class PSpline(Smoother):
         if self.knots is not None or self.lam is not None or most <= _FIRST_KNOTS:
             return []
         doubled = [count for count in (60, 120, 240) if 1.25 * count < most]
-        return [dataclasses.replace(self, knots=count) for count in (*doubled, most)]
+        return [replace(self, knots=count) for count in (*doubled, most)]
 
-    def prepare(self, design: Design) -> SpectralProblem:
-        placed, status = self.place(design)
-        pieces, penalty = placed.build()
-        return diagonalize(placed, design, status, pieces, penalty, self.nullity)
+    def prepare(self, design: Design) -> Problem:
+        return self._placed(design).problem(design)
 
-    def prepare_alone(self, design: Design, y: Array) -> SpectralProblem | None:
+    def fixed_model(self, origin: Array) -> Placed:
+        return self._placed(None)
+
+    def _placed(self, design: Design | None) -> Placed:
+        spline, status = self.with_knots(design)
+        return Placed(spline, status, spline.model())
+
+    def prepare_alone(self, design: Design, y: Array) -> Problem | None:
         fits_band = self.period is None and 1 <= self._order <= self.degree <= 3
         if not (fits_band and self.size <= min(banded.MAX_SIZE, len(y) // 2)):
             return None
-        placed, status = self.place(design)
-        pieces: Any = placed.build()[0]
+        placed: Any = self._placed(design)
         band = banded.difference_band if self._penalty == "difference" else banded.derivative_band
-        return banded.banded_problem(placed, design, y, status, pieces, band(pieces))
+        return banded.banded_problem(placed, design, y, band(placed.model.basis))
 
-    def outline(self, origin: Array | None) -> tuple["PSpline", Array]:
+    @property
+    def penalizes_constant(self) -> bool:
+        return self.nullity == 0
+
+    def block(self, design: Design) -> Block:
+        spline, status = self.with_knots(design)
+        model = spline.model()
+        return spline._block(status, model.basis, model.spectrum(design))
+
+    def fixed_block(self, origin: Array) -> Block:
+        return self.integrated_block(None)
+
+    def integrated_block(self, design: Design | None) -> Block:
+        """The block whose `gram` holds integrals over the bounds. Any design only places the knots."""
+        spline, status = self.with_knots(design)
+        model = spline.model()
+        moved, nodes = Spline.along(model.basis, jnp.eye(model.basis.size)).quadrature()
+        block = spline._block(status, model.basis, replace(model, basis=moved).spectrum(nodes))
+        idle = jnp.diag(block.gram) == 0  # among coinciding knots: any penalty holds such an unknown at 0
+        return block._replace(gram=block.gram + jnp.diag(idle))
+
+    def _block(self, status: Array, functions: Basis, spectrum: Spectrum) -> Block:
+        (gram, penalty), directions = spectrum.matrices, spectrum.directions
+        scale = jnp.ones(len(gram)).at[0].set(1 / directions[0, 0] if self.nullity else 1)
+        combined, gram = Spline.along(functions, directions * scale[None]), gram * jnp.outer(scale, scale)
+        weights, changes = ~spectrum.free[None] * 1.0, (penalty - stop_gradient(penalty))[None]
+        return Block(self, worst(status, spectrum.status), combined, gram, spectrum.free, weights, changes)
+
+    def with_fixed_basis(self) -> "PSpline":
         self._check_shapes()
         knots, bounds = self._given_knots()
         if bounds is None:
-            raise ValueError(
-                "A stream is read once, so its range is not known in time. Give every PSpline `bounds`."
-            )
-        inner = basis.even_sequence(knots, bounds, 0)[1:-1] if isinstance(knots, Count) else knots
-        breaks, steps = basis.knot_sequence(inner, bounds, 0), np.arange(self.degree + 1) + 0.5
-        nodes = breaks[:-1, None] + jnp.diff(breaks)[:, None] * steps[None] / len(steps)
-        fixed = dataclasses.replace(
-            self, knots=knots if self._penalty == "difference" else inner, bounds=bounds
-        )
-        return fixed, jnp.append(nodes, breaks[-1])
+            raise ValueError("A stream's range is not known in advance. Give every spline `bounds`.")
+        if isinstance(knots, Count) and self._penalty != "difference":
+            knots = basis.even_sequence(knots, bounds, 0)[1:-1]
+        return replace(self, knots=knots, bounds=bounds)
 
     def _check_shapes(self) -> None:
-        require_pair(self.bounds)
-        require_basis_size(self.size, _FEWER_KNOTS)
+        checks.require_pair(self.bounds)
+        checks.require_basis_size(self.size, _FEWER_KNOTS)
 
     def _given_knots(self) -> tuple[Any, Any]:
         """The knots and bounds, as far as they need no data."""
@@ -170,50 +191,39 @@ class PSpline(Smoother):
         return self._knots, self.bounds
 
     @property
-    def is_outlined(self) -> bool:
+    def has_fixed_basis(self) -> bool:
         if not isinstance(self._knots, Count):
             return self.bounds is not None or self.period is not None
         return self.bounds is not None and (self._penalty == "difference" or self.period is not None)
 
-    def place(self, design: Design) -> tuple["PSpline", Array]:
-        """The smoother with its bounds and knots filled in, and whether they are valid."""
+    def with_knots(self, design: Design | None) -> tuple["PSpline", Array]:
+        """The spline with its knots and bounds filled in, and their status. A fixed basis needs no design."""
         self._check_shapes()
-        levels, count = design.levels, design.level_count
-        if self.period is not None:
-            return self._place_cycle(design)
-        if self.bounds is None:
-            bounds, too_few = jnp.stack([levels[0], levels[count - 1]]), count < 2
-        else:
-            bounds, too_few = self.bounds, count < max(self._order, 1)
+        (knots, bounds), period, too_few = self._given_knots(), self.period, jnp.array(False)
+        if design is not None:
+            levels, count = design.levels, design.level_count
+            too_few = count < (2 if bounds is None or period is not None else max(self._order, 1))
+            if bounds is None:
+                bounds = jnp.stack([levels[0], levels[count - 1] if period is None else levels[0] + period])
         lower, upper = bounds
-        ordered = jnp.isfinite(upper - lower) & (lower < upper)
-        status = jnp.maximum(flag(too_few, Status.TOO_FEW_X), flag(~ordered, Status.BAD_BOUNDS))
+        status = flag(~(jnp.isfinite(upper - lower) & (lower < upper)), Status.BAD_BOUNDS)
 
-        knots = self._knots
         if not isinstance(knots, Count):
             ascending = jnp.all(jnp.diff(basis.knot_sequence(knots, bounds, 0)) >= 0)
             status = jnp.maximum(status, flag(~ascending, Status.BAD_KNOTS))
+        elif self._penalty != "difference" and period is not None:
+            knots = basis.even_sequence(knots, bounds, 0)[1:-1]
         elif self._penalty != "difference":
             knots = level_quantiles(levels, count, knots)
-            if self.bounds is not None:
-                knots = _keep_inside(knots, levels, bounds)
-        return dataclasses.replace(self, knots=knots, bounds=bounds), status
+            knots = knots if self.bounds is None else _keep_inside(knots, levels, bounds)
+        if period is not None:
+            spans = jnp.abs(upper - lower - period) <= 8 * EPS * jnp.max(jnp.abs(bounds))
+            status = jnp.maximum(status, flag(~(spans & (period > 0)), Status.BAD_PERIOD))
+        status = jnp.maximum(status, flag(too_few, Status.TOO_FEW_X))
+        return replace(self, knots=knots, bounds=bounds), status
 
-    def _place_cycle(self, design: Design) -> tuple["PSpline", Array]:
-        (knots, bounds), period = self._given_knots(), self.period
-        if bounds is None:
-            bounds = jnp.stack([design.levels[0], design.levels[0] + period])
-        if isinstance(knots, Count) and self._penalty != "difference":
-            knots = basis.even_sequence(knots, bounds, 0)[1:-1]
-        straight = dataclasses.replace(self, knots=knots, bounds=bounds, period=None, order=0)
-        placed, status = straight.place(design)
-        spans = jnp.abs(bounds[1] - bounds[0] - period) <= 8 * EPS * jnp.max(jnp.abs(bounds))
-        status = jnp.maximum(status, flag(~(spans & (period > 0)), Status.BAD_PERIOD))
-        status = jnp.where(design.level_count < 2, np.int32(Status.TOO_FEW_X), status)
-        return dataclasses.replace(placed, period=period, order=self.order), status
-
-    def build(self) -> tuple[Pieces | Spline, Array]:
-        """The basis of a placed smoother, and its penalty on the same unknowns."""
+    def model(self) -> OnePenalty:
+        """Of a spline whose knots and bounds are filled in."""
         degree, order = self.degree, self._order
         count = self.knots if isinstance(self.knots, Count) else len(self.knots)
         size = count + degree + 1
@@ -228,7 +238,7 @@ class PSpline(Smoother):
             sequence = basis.knot_sequence(self.knots, self.bounds, degree)
         else:
             sequence = basis.cyclic_sequence(self.knots, self.bounds, degree)
-        pieces = (_Truncated if self.basis == "truncated" else Pieces).build(sequence, degree, order)
+        pieces: Any = (_Truncated if self.basis == "truncated" else Pieces).build(sequence, degree, order)
 
         if self._penalty == "derivative":
             block = pieces.roughness()
@@ -240,10 +250,10 @@ class PSpline(Smoother):
         else:
             block = jnp.eye(size - order) / math.factorial(degree) ** 2
         penalty = jnp.pad(block, (order, 0))
-        if self.period is None:
-            return pieces, penalty
-        cycle = Spline.closed(pieces)
-        return cycle, cycle.directions.T @ penalty @ cycle.directions
+        if self.period is not None:
+            pieces = Spline.closed(pieces)
+            penalty = pieces.directions.T @ penalty @ pieces.directions
+        return OnePenalty(basis=pieces, penalty=penalty, nullity=jnp.array(self.nullity))
 
 
 def _keep_inside(knots: Array, levels: Array, bounds: Array) -> Array:
@@ -263,9 +273,7 @@ class _Truncated(Pieces):
     def coefficients(self, theta: Array) -> Array:
         degree, lower = self.degree, self.breaks[0]
         taylor = [(self.to_bspline(k) @ theta)[0] / math.factorial(k) for k in range(degree + 1)]
-        powers = [
-            sum(math.comb(k, j) * (-lower) ** (k - j) * taylor[k] for k in range(j, degree + 1))
-            for j in range(degree + 1)
-        ]
+        orders = range(degree + 1)
+        powers = [sum(math.comb(k, j) * (-lower) ** (k - j) * taylor[k] for k in orders[j:]) for j in orders]
         jumps = self.to_bspline(degree + 1) @ theta / math.factorial(degree)
         return jnp.concatenate([jnp.stack(powers), jumps])

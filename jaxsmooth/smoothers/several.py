@@ -1,36 +1,34 @@
 """What the smoothers with several penalties share."""
 
-import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxsmooth.checks import require
 from jaxsmooth.seam import Smoother
+from jaxsmooth.smoothers.modelled import BasisSmoother
+from jaxsmooth.support.checks import require
 from jaxsmooth.trees import Several
 
 FEWER_KNOTS = "Give each spline fewer `knots`: a Tensor has the product of its margins' sizes."
 
 
-class ManyPenalties(Smoother):
+class ManyPenalties(BasisSmoother):
     """The value holds the λ that are left open, or all of them if none is."""
-
-    tuned: ClassVar[str] = "lam"
-    penalized: ClassVar[bool] = True
 
     @property
     @abstractmethod
     def lams(self) -> list[Any]:
         """Each penalty's λ, or None."""
 
-    @abstractmethod
     def with_lams(self, lams: Iterator[Any]) -> Self:
-        """The smoother with as many λ as it needs from the iterator."""
+        """The smoother with as many λ as it needs from the iterator. By default they go in its `lam`."""
+        taken = [next(lams) for _ in self.lams]
+        return replace(self, lam=taken if any(lam is None for lam in taken) else stack(taken))  # type: ignore[type-var]
 
     @property
     def value_shape(self) -> tuple[int, ...]:
@@ -50,19 +48,45 @@ class ManyPenalties(Smoother):
     def check_lams(self) -> None:
         for j, lam in enumerate(self.lams):
             if lam is not None:
-                require(self.admits(lam), lam, f"lam[{j}]", self.valid_values)
+                require(self.admits(lam), lam, f"lam[{j}]", "It must be 0 or more.")
 
 
-class OfSplines(ManyPenalties):
-    """A smoother with a spline for each column of x, which keeps its own λ."""
+class Composite(ManyPenalties):
+    """A smoother of several variables, whose parts take the columns of x from left to right."""
 
     x_ndim: ClassVar[int] = 2
-    by_column: ClassVar[bool] = True
+    parts_field: ClassVar[str]
+
+    @property
+    def parts(self) -> Several:
+        return getattr(self, self.parts_field)
+
+    def with_parts(self, parts: Iterable[Smoother]) -> Self:
+        return replace(self, **{self.parts_field: Several(parts)})  # type: ignore[type-var]
 
     @property
     def lam(self) -> Any:
-        """Every spline's λ, along the last axis, or None if any is open."""
+        """Every part's λ, along the last axis, or None if any is open."""
         return self.value
+
+    @property
+    def lams(self) -> list[Any]:
+        return [lam for part in self.parts for lam in part.lams]
+
+    def with_lams(self, lams: Iterator[Any]) -> Self:
+        return self.with_parts([part.with_lams(lams) for part in self.parts])
+
+    @property
+    def has_fixed_basis(self) -> bool:
+        return all(part.has_fixed_basis for part in self.parts)
+
+    def with_fixed_basis(self) -> Self:
+        return self.with_parts(part.with_fixed_basis() for part in self.parts)
+
+
+def is_bare(smoother: Smoother) -> bool:
+    """Whether x is a matrix whose columns are not variables, but the values of a basis."""
+    return smoother.x_ndim == 2 and not isinstance(smoother, Composite)
 
 
 def stack(lams: Sequence[Any]) -> Any:
@@ -86,31 +110,3 @@ def as_field(lams: Any) -> Any:
     if isinstance(lams, list | tuple) and any(lam is None for lam in lams):
         return None if all(lam is None for lam in lams) else Several(lams)
     return lams
-
-
-def refill(smoother: Any, lams: Iterator[Any]) -> Any:
-    """`with_lams` for a smoother that keeps them all in its `lam` field."""
-    taken = [next(lams) for _ in smoother.lams]
-    return dataclasses.replace(smoother, lam=taken if any(lam is None for lam in taken) else stack(taken))
-
-
-def outline_all(parts: Several, origin: Array | None, columns: Sequence[Any]) -> tuple[Several, Array]:
-    """`outline` for smoothers that take these columns of x. Their first rows repeat, to even the lengths."""
-    origins = [None if origin is None else origin[np.array(own)] for own in columns]
-    fixed, rows = zip(*(part.outline(at) for part, at in zip(parts, origins, strict=True)), strict=True)
-    longest = max(map(len, rows))
-    return Several(fixed), jnp.column_stack(
-        [x[np.maximum(np.arange(len(x) - longest, len(x)), 0)] for x in rows]
-    )
-
-
-class Block(NamedTuple):
-    """A term on its own, in coordinates where its penalties are diagonal and its first function is 1."""
-
-    smoother: Any  # with its knots and bounds filled in
-    status: Array
-    basis: Any
-    gram: Array
-    free: Array
-    weights: Array  # (J, K): the diagonal of each penalty
-    changes: Array  # (J, K, K): zero, but with the penalties' derivatives

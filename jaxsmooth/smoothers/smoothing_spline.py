@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from jaxsmooth.engines.state_space import spline
+from jaxsmooth.engines.state_space.problem import prepare
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.trees import pytree, traced
 
@@ -23,10 +23,7 @@ class SmoothingSpline(Smoother):
     tuned: ClassVar[str] = "lam"
     penalized: ClassVar[bool] = True
     sorts: ClassVar[bool] = True
-
-    @property
-    def max_deriv(self) -> int:
-        return 2
+    max_deriv: ClassVar[int] = 2
 
     def prepare(self, design: Design) -> Problem:
-        return spline.prepare(self, design)
+        return prepare(self, design)

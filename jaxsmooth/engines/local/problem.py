@@ -1,26 +1,28 @@
 """The problem of a local polynomial: by its definition for small data, and from a tree for large."""
 
-import dataclasses
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
-from jaxsmooth.derivatives import with_fast_value
+from jaxsmooth.dense.kernels import Kernel
 from jaxsmooth.engines.local import exact, proxies, sweep, walk
 from jaxsmooth.engines.local.exact import AtRows
 from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
-from jaxsmooth.kernels import Kernel
-from jaxsmooth.levels import opens_level
-from jaxsmooth.loops import block_length
-from jaxsmooth.numerics import ratio
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
-from jaxsmooth.seam.problem import DF_MARGIN
+from jaxsmooth.seam.problem import live_squares
+from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
+from jaxsmooth.support.derivatives import with_fast_value
+from jaxsmooth.support.levels import opens_level
+from jaxsmooth.support.loops import block_length
+from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree, static
 
 MAX_EXACT_ROWS = 256
@@ -30,8 +32,8 @@ _POINTS_AT_A_TIME = 256
 
 class Response(NamedTuple):
     offset: Array  # taken out of y
-    tree: Any = None  # for large data
-    resolution: Any = None  # the RSS that the tree's own error would leave
+    tree: proxies.Tree | None = None  # for large data
+    resolution: Array | None = None  # the RSS that the tree's own error would leave
 
 
 @pytree
@@ -50,7 +52,7 @@ class LocalProblem(Problem):
         offset = offset_of(y, self.design.weights)
         if self.is_small:
             return Response(offset)
-        squares = jax.lax.stop_gradient(self.design.weights @ (y - offset) ** 2)
+        squares = stop_gradient(self.design.weights @ (y - offset) ** 2)
         return Response(offset, self._tree(y - offset, variance=False), 1e-24 * squares)
 
     def totals(self, value: Array) -> Totals:
@@ -59,9 +61,6 @@ class LocalProblem(Problem):
     def leverage(self, value: Array) -> Array:
         leverage = self._either(_fast_at_rows, _exact_at_rows, value).leverage
         return jnp.where(self.design.weights > 0, leverage, 0)
-
-    def left_out_residuals(self, value: Array) -> Array:
-        return self._either(_fast_at_rows, _exact_at_rows, value).left_out
 
     def left_out_squares(self, value: Array) -> Array:
         return self._either(_fast_cv, lambda problem, h: _squares(problem, _exact_at_rows(problem, h)), value)
@@ -78,14 +77,14 @@ class LocalProblem(Problem):
         return LocalCurve(problem=self, bandwidth=value)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        return exact.at_points(self.design, self.kernel, self.degree, value, x, deriv, lambda rows: rows)
+        return exact.at_points(self.design, (self.kernel, self.degree, value), x, deriv, lambda rows: rows)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.at_points(value, x, deriv, variance=True)
 
     def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
         """The next degree that removes the leading bias, at the same bandwidth."""
-        higher = dataclasses.replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2).with_y(self.y)
+        higher = replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2).with_y(self.y)
         return higher, value, higher.totals(value).df
 
     def at_points(self, value: Array, x: Array, deriv: int, variance: bool) -> Array:
@@ -94,7 +93,7 @@ class LocalProblem(Problem):
         def fast(problem: LocalProblem, h: Array, x: Array) -> Array:
             # The square of a kernel needs more proxies than the kernel.
             tree = problem._tree(0 * problem.design.x, variance) if variance else problem.response.tree
-            return _fast_points(problem, tree, h, x, jnp.asarray(len(x)), deriv, variance)
+            return _fast_points(tree, h, x, jnp.asarray(len(x)), deriv, variance)
 
         defined = partial(_exact_points, deriv=deriv, variance=variance)
         if len(x) * len(self.level) <= _FEW_PAIRS:
@@ -116,48 +115,40 @@ class LocalProblem(Problem):
     def log_guess(self, df: Array) -> Array:
         return jnp.log(width_for_df(self.design, df)) + math.log(self.kernel.peak(self.degree))
 
-    def detail_df(self) -> Array:
+    def _detail_df(self) -> Array:
         return detail_df(self.design.x, _centred(self), self.design.weights)
 
     def for_scan(self) -> Self:
         """On very large data, wider nodes: the scan is three times faster, and good to seven digits."""
         if len(self.level) <= 2**16:
             return self
-        tree = dataclasses.replace(self.response.tree, max_width=1.7 * self.response.tree.max_width)
-        return dataclasses.replace(self, response=self.response._replace(tree=tree))
+        tree = replace(self.response.tree, max_width=1.7 * self.response.tree.max_width)
+        return replace(self, response=self.response._replace(tree=tree))
 
     @property
     def scan_plan(self) -> ScanPlan:
         """The criteria of large samples have fewer dips, and a Gaussian's have no kinks."""
         compact = (256, 128, 48) if self.kernel.continuous else (256, 256, 64)
         small, medium, large = compact if self.kernel.compact else (64, 24, 24)
-        kinked = self.kernel.exponent == 1
+        rows = self.level.shape[-1]
+        plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=block_length(2 * exact.TILE * rows))
         if self.is_small:
-            return ScanPlan(small, kinked=kinked)
-        return ScanPlan(medium if self.level.shape[-1] <= 4096 else large, first_df=500, kinked=kinked)
-
-    @property
-    def block_size(self) -> int:
-        return block_length(2 * exact.TILE * self.level.shape[-1])
+            return plan
+        return plan._replace(size=medium if rows <= 4096 else large, first_df=500, detail_df=self._detail_df)
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
-        design, y = jax.lax.stop_gradient((self.design, y))
+        design, y = stop_gradient((self.design, y))
         points = walk.points_needed(self.kernel, self.degree, variance)
-        return proxies.build(
-            design.levels, design.level_count, self.level, design.weights, y, points, self.degree
-        )
+        return proxies.build(design, self.level, y, self.kernel, self.degree, points)
 
-    def _either(
-        self, fast: Callable[..., Any], defined: Callable[..., Any], value: Array, *arrays: Array
-    ) -> Any:
+    def _either(self, fast: Callable, defined: Callable, value: Array, *arrays: Array) -> Any:
         """The function of (problem, bandwidth, *arrays) that suits the size of the data."""
         if self.is_small:
             return defined(self, value, *arrays)
         # A fit that has failed is NaN in the end. On the way it must not take quadratic time.
         value = jnp.where(value > 0, value, jnp.inf)
-        return with_fast_value(
-            lambda h, data: fast(data[0], h, *data[1:]), lambda h, data: defined(data[0], h, *data[1:])
-        )(value, (self, *arrays))
+        pair = (lambda h, data, f=f: f(data[0], h, *data[1:]) for f in (fast, defined))
+        return with_fast_value(*pair)(value, (self, *arrays))
 
 
 @pytree
@@ -171,7 +162,7 @@ class LocalCurve(Curve):
 
 
 def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> LocalProblem:
-    weights, live = jax.lax.stop_gradient(design.weights), design.weights > 0
+    weights, live = stop_gradient(design.weights), design.weights > 0
     level = jnp.maximum(jnp.cumsum(opens_level(design.x, live), dtype="int32") - 1, 0)
     rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
     return LocalProblem(
@@ -190,11 +181,6 @@ def _centred(problem: LocalProblem) -> Array:
     return problem.y - problem.response.offset
 
 
-def _squares(problem: LocalProblem, fit: AtRows) -> Array:
-    weights = problem.design.weights
-    return weights @ jnp.where(weights > 0, fit.left_out, 0) ** 2
-
-
 def _exact_at_rows(problem: LocalProblem, h: Array) -> AtRows:
     return exact.at_rows(problem.design, problem.kernel, problem.degree, h, _centred(problem), problem.tied)
 
@@ -209,7 +195,7 @@ def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, varianc
     def use(rows: Array) -> Array:
         return rows**2 @ ratio(1.0, problem.design.weights) if variance else rows @ _centred(problem)
 
-    return exact.at_points(problem.design, problem.kernel, problem.degree, h, x, deriv, use)
+    return exact.at_points(problem.design, (problem.kernel, problem.degree, h), x, deriv, use)
 
 
 def _resolved(problem: LocalProblem, squares: Array) -> Array:
@@ -218,15 +204,15 @@ def _resolved(problem: LocalProblem, squares: Array) -> Array:
 
 
 def _fast_totals(problem: LocalProblem, h: Array) -> Array:
-    rss, df = sweep.rss_and_df(problem.response.tree, problem.kernel, problem.degree, h)
+    rss, df = sweep.rss_and_df(problem.response.tree, h)
     return jnp.stack([_resolved(problem, rss), df])
 
 
 def _fast_at_rows(problem: LocalProblem, h: Array) -> AtRows:
-    return _spread_to_rows(problem, sweep.by_level(problem.response.tree, problem.kernel, problem.degree, h))
+    return _to_rows(problem, sweep.by_level(problem.response.tree, h))
 
 
-def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
+def _to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
     tree, level = problem.response.tree, problem.level
     residual, slack = (array.ravel()[level] for array in by_level)
     w, wy = (column[tree.leaves :].ravel()[level] for column in tree.sums[:2])
@@ -241,10 +227,8 @@ def _spread_to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
 
 def _fast_cv(problem: LocalProblem, h: Array) -> Array:
     weight = problem.common_weight
-    total, by_level = sweep.cv(problem.response.tree, problem.kernel, problem.degree, h, weight)
-    total = jax.lax.cond(
-        weight > 0, lambda: total, lambda: _squares(problem, _spread_to_rows(problem, by_level))
-    )
+    total, by_level = sweep.cv(problem.response.tree, h, weight)
+    total = jax.lax.cond(weight > 0, lambda: total, lambda: _squares(problem, _to_rows(problem, by_level)))
     return _resolved(problem, total)
 
 
@@ -255,31 +239,24 @@ def _fast_fitted(problem: LocalProblem, h: Array) -> Array:
     def with_predictions() -> Array:
         slot = jnp.cumsum(apart) - 1
         points = x.at[jnp.where(apart, slot, len(x))].set(x, mode="drop")
-        predictions = _fast_points(problem, problem.response.tree, h, points, slot[-1] + 1, 0, False)
+        predictions = _fast_points(problem.response.tree, h, points, slot[-1] + 1, 0, False)
         return jnp.where(apart, predictions[slot], fitted)
 
     return jax.lax.cond(jnp.any(apart), with_predictions, lambda: fitted)
 
 
-def _fast_points(
-    problem: LocalProblem, tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: int, variance: bool
-) -> Array:
+def _fast_points(tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: int, variance: bool) -> Array:
     """The fit, or its variance, at the first `count` points."""
     block = max(1, min(_POINTS_AT_A_TIME, len(x)))
     blocks = jnp.pad(x, (0, -len(x) % block + block * (len(x) == 0))).reshape(-1, 1, block)
 
     def one_block(step: Array, results: Array) -> Array:
         active = step * block + jnp.arange(block) < count
-        fit = walk.fit(
-            tree,
-            problem.kernel,
-            problem.degree,
-            h,
-            blocks[step],
-            active=active,
-            deriv=deriv,
-            variance=variance,
-        )
+        fit = walk.fit(tree, h, blocks[step], active=active, deriv=deriv, variance=variance)
         return results.at[step].set(jnp.where(fit.size > deriv, fit.gain if variance else fit.value, jnp.nan))
 
     return jax.lax.fori_loop(0, -(-count // block), one_block, jnp.zeros_like(blocks)).ravel()[: len(x)]
+
+
+def _squares(problem: LocalProblem, fit: AtRows) -> Array:
+    return live_squares(problem.design.weights, fit.left_out)

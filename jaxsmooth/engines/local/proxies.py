@@ -6,8 +6,8 @@ exact for a polynomial kernel, and converge faster than geometrically for the Ga
 the data, so a gap costs nothing, and a sum never meets a y from outside its run.
 """
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.numerics import ratio
-from jaxsmooth.trees import pytree
+from jaxsmooth.dense.kernels import Kernel
+from jaxsmooth.seam import Design
+from jaxsmooth.support.numerics import ratio
+from jaxsmooth.trees import pytree, select, static
 
 MAX_WIDTH = 2.0  # proxies are then good to about 1e-11; the error grows as the width to the 16th
 _BLOCK = 256  # nodes built at a time, which keeps the work in cache
@@ -28,13 +30,15 @@ _MIN_PIVOT = 1e-3
 class Tree:
     """A heap: node 1 is the root and node i has children 2i and 2i + 1. Leaves hold the data."""
 
+    kernel: Kernel = static()  # with the degree, the local fit that it serves
+    degree: int = static()
     levels: Array  # (leaves × P,): the distinct x, then +inf
     count: Array
     within: Array  # (leaves, P): Σ w(y − ȳ)² among the rows tied at each level
     low: Array  # (2 × leaves,)
     high: Array
     heaviest: Array  # (2 × leaves,): the largest weight of a level
-    usable: Array  # (2 × leaves,): the node if its data are well spread, else the same of its left child
+    usable: Array  # (2 × leaves,): the node if `_is_determined`, or else its left child's entry
     sums: tuple[Array, ...]  # (2 × leaves, P): of w, wy and w(y − the node's mean)²
     max_width: Array  # of a node that stands in for its data, in Gaussian bandwidths
 
@@ -55,9 +59,7 @@ class Tree:
         is_leaf, low, high = nodes >= self.leaves, self.low[nodes], self.high[nodes]
         data = self.levels.reshape(-1, self.points)[jnp.maximum(nodes - self.leaves, 0)]
         proxies = (high - low)[:, None] * ((1 + chebyshev_points(self.points)) / 2)[None]
-        return jnp.where(is_leaf, 0, low), jnp.where(
-            is_leaf[:, None], jnp.minimum(data, high[:, None]), proxies
-        )
+        return select(is_leaf, (jnp.zeros_like(low), jnp.minimum(data, high[:, None])), (low, proxies))
 
     def leaf_of(self, x: Array) -> Array:
         """The first leaf that reaches x, or the last with data. Wide steps make for few of them."""
@@ -95,10 +97,9 @@ def eliminate(gram: Array) -> tuple[Array, Array]:
     return jnp.stack(rows)[:, size:], jnp.stack(pivots)
 
 
-def build(
-    levels: Array, count: Array, level: Array, weights: Array, y: Array, points: int, degree: int
-) -> Tree:
-    """The tree for local fits of that degree. `level` gives each row's index in `levels`."""
+def build(design: Design, level: Array, y: Array, kernel: Kernel, degree: int, points: int) -> Tree:
+    """With so many `points` to a node. `level` gives each row's index in the design's levels."""
+    levels, count, weights = design.levels, design.level_count, design.weights
     leaves = max(2, 1 << (-(-len(levels) // points) - 1).bit_length())
     levels = jnp.pad(levels, (0, leaves * points - len(levels)), constant_values=jnp.inf)
 
@@ -109,14 +110,16 @@ def build(
     within = by_level(weights * (y - ratio(wy, w).ravel()[level]) ** 2)
     squares = within + w * (ratio(wy, w) - ratio(wy.sum(1), w.sum(1))[:, None]) ** 2
 
-    first, last = _extents(leaves)
+    first, size = span(leaves, jnp.maximum(jnp.arange(2 * leaves), 1))
     tree = Tree(
+        kernel=kernel,
+        degree=degree,
         levels=levels,
         count=count,
         within=within,
         max_width=jnp.array(MAX_WIDTH),
         low=levels[jnp.minimum(first * points, count - 1)],
-        high=levels[jnp.minimum(last * points, count) - 1],
+        high=levels[jnp.minimum((first + size) * points, count) - 1],
         heaviest=_upwards(jnp.maximum, w.max(1)),
         usable=jnp.arange(2 * leaves, dtype="int32"),
         sums=tuple(jnp.pad(column, ((leaves, 0), (0, 0))) for column in (w, wy, squares)),
@@ -135,27 +138,17 @@ def build(
         sums = jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 0), sums, merged)
         return (sums, children(sums, following)), None
 
-    (sums, _), _ = jax.lax.scan(
-        merge_block, (tree.sums, children(tree.sums, starts[0])), (starts, np.roll(starts, -1))
-    )
-    spread = _is_spread(sums[0][:leaves], degree)
-    usable = _upwards(lambda left, _: jnp.where(spread, tree.usable[:leaves], left), tree.usable[leaves:])
-    return dataclasses.replace(tree, sums=sums, usable=usable)
+    first_state = tree.sums, children(tree.sums, starts[0])
+    (sums, _), _ = jax.lax.scan(merge_block, first_state, (starts, np.roll(starts, -1)))
+    determined = _is_determined(sums[0][:leaves], degree)
+    usable = _upwards(lambda left, _: jnp.where(determined, tree.usable[:leaves], left), tree.usable[leaves:])
+    return replace(tree, sums=sums, usable=usable)
 
 
-def span(tree: Tree, nodes: Array) -> tuple[Array, Array]:
+def span(leaves: int, nodes: Array) -> tuple[Array, Array]:
     """The first leaf below each node, counted from 0, and the number of them."""
-    return _span(tree.leaves, nodes)
-
-
-def _span(leaves: int, nodes: Array) -> tuple[Array, Array]:
     height = jax.lax.clz(nodes) - jax.lax.clz(jnp.asarray(leaves, nodes.dtype))
     return (nodes << height) - leaves, jnp.ones_like(nodes) << height
-
-
-def _extents(leaves: int) -> tuple[Array, Array]:
-    first, size = _span(leaves, jnp.maximum(jnp.arange(2 * leaves), 1))
-    return first, first + size
 
 
 def _upwards(combine: Callable[[Array, Array], Array], leaves: Array) -> Array:
@@ -198,7 +191,7 @@ def _products(xp: ModuleType, u: Any, count: int) -> Any:
     return xp.stack(basis[:count])
 
 
-def _is_spread(weights: Array, degree: int) -> Array:
+def _is_determined(weights: Array, degree: int) -> Array:
     """Whether each node's own data determine a polynomial of that degree all over its interval.
 
     Errors are small beside the polynomial's largest value on the interval. They are not small beside

@@ -9,23 +9,23 @@ rounding error, and those that it cannot vouch for are left to the tree.
 import math
 from itertools import pairwise
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
+from jaxsmooth.dense.kernels import support_edge
 from jaxsmooth.engines.local.proxies import Tree, eliminate
-from jaxsmooth.kernels import Kernel, support_edge
-from jaxsmooth.numerics import EPS, ratio
+from jaxsmooth.support.numerics import EPS, ratio
 
 _TOLERANCE = 5e-9  # of a bound that overstates the error many times
 
 
-def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Array, Array, Array]:
+def fit(tree: Tree, bandwidth: Array) -> tuple[Array, Array, Array]:
     """For each level, shape (leaves, P): its mean y less the fit, its slack, and whether to trust them."""
-    low, high = tree.low[1], tree.high[1]
+    kernel, degree, low, high = tree.kernel, tree.degree, tree.low[1], tree.high[1]
     x = jnp.minimum(tree.levels, high)
     w, wy = (column[tree.leaves :].ravel() for column in tree.sums[:2])
-    edge = jax.lax.stop_gradient(support_edge(kernel, bandwidth, low, high))
+    edge = stop_gradient(support_edge(kernel, bandwidth, low, high))
     unit = jnp.minimum(edge, high - low) * (1 + 1e-6)
     cell = jnp.floor((x - low) / unit)
     cuts = _cuts(tree, x, cell, edge)
@@ -37,10 +37,8 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
     steps, sides = [-1, 0, 0, 1], [-1, -1, 1, 1]
     if kernel.power % 2 == 0:
         del steps[2], sides[2], cuts[2]
-    terms = {
-        kernel.power * k: math.comb(kernel.exponent, k) * (-((unit / bandwidth) ** kernel.power)) ** k
-        for k in range(kernel.exponent + 1)
-    }
+    fall = -((unit / bandwidth) ** kernel.power)
+    terms = {kernel.power * k: math.comb(kernel.exponent, k) * fall**k for k in range(kernel.exponent + 1)}
 
     def moments(column: Array, count: int) -> list[Array]:
         """Σ column × K × (distance/unit)ʲ over each window, for j below `count`."""
@@ -48,17 +46,14 @@ def fit(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Arra
         totals = [jnp.zeros_like(x)] * count
         for (start, stop), step, side in zip(pairwise(cuts), steps, sides, strict=True):
             sums = _recentre([sums[stop] - sums[start] for sums in running], from_centre(step))
-            totals = [
-                total + sum(c * side**k * sums[j + k] for k, c in terms.items())
-                for j, total in enumerate(totals)
-            ]
+            for j in range(count):
+                totals[j] += sum(c * side**k * sums[j + k] for k, c in terms.items())
         return totals
 
     left, right = moments(w, 2 * degree + 1), moments(wy, degree + 1)
     lower, pivots = eliminate(jnp.stack([jnp.stack(left[i : i + degree + 1]) for i in range(degree + 1)]))
-    row = [
-        sum(lower[k, j] * ratio(lower[k, 0], pivots[k]) for k in range(degree + 1)) for j in range(degree + 1)
-    ]
+    orders = range(degree + 1)
+    row = [sum(lower[k, j] * ratio(lower[k, 0], pivots[k]) for k in orders) for j in orders]
     value, slack = sum(map(jnp.multiply, row, right)), 1 - w * row[0]
 
     start, stop = cuts[0], cuts[-1]

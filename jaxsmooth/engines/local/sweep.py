@@ -8,7 +8,6 @@ A compact kernel's fit has kinks, so it takes running sums, and leaves where tho
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,8 +16,7 @@ from jax import Array
 
 from jaxsmooth.engines.local import running_sums, walk
 from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, span
-from jaxsmooth.kernels import Kernel
-from jaxsmooth.numerics import ratio
+from jaxsmooth.support.numerics import ratio
 
 T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
@@ -34,7 +32,7 @@ class Leaves(NamedTuple):
     slack: Array  # (G, P): 1 less the level's total leverage
 
 
-class Pieces(NamedTuple):
+class NodeFits(NamedTuple):
     """The fit at the proxies of some nodes, across which it is smooth."""
 
     nodes: Array  # (G,)
@@ -42,32 +40,33 @@ class Pieces(NamedTuple):
     gain: Array  # (G, P): the leverage of a unit weight
 
 
-_compiled = partial(jax.jit, static_argnames=("kernel", "degree"))  # a search then traces each just once
+Visit = Callable[[T, Leaves], T]
+AddNodes = Callable[[T, NodeFits, Array], tuple[T, Array]]
 
 
-@_compiled
-def by_level(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> tuple[Array, Array]:
+@jax.jit  # here and below, so that a search traces it just once
+def by_level(tree: Tree, bandwidth: Array) -> tuple[Array, Array]:
     """The residual and the slack of every level."""
-    return _sweep(tree, kernel, degree, bandwidth, _store, (jnp.zeros_like(tree.within),) * 2)
+    return _sweep(tree, bandwidth, _store, (jnp.zeros_like(tree.within),) * 2)
 
 
-@_compiled
-def rss_and_df(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array) -> Array:
+@jax.jit
+def rss_and_df(tree: Tree, bandwidth: Array) -> Array:
     def add_leaves(totals: Array, leaves: Leaves) -> Array:
         w, within = _leaf_sums(tree, leaves)
         df = jnp.sum(jnp.where(w > 0, 1 - leaves.slack, 0))
         return totals + jnp.stack([jnp.sum(within + w * leaves.residual**2), df])
 
-    def add_pieces(totals: Array, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:
-        squares, added = _squared_residuals(tree, pieces, wanted)
-        terms = squares, tree.sums[0][pieces.nodes] * pieces.gain
+    def add_nodes(totals: Array, fits: NodeFits, wanted: Array) -> tuple[Array, Array]:
+        squares, added = _squared_residuals(tree, fits, wanted)
+        terms = squares, tree.sums[0][fits.nodes] * fits.gain
         return totals + jnp.stack([jnp.sum(term, where=added[:, None]) for term in terms]), added
 
-    return _sweep(tree, kernel, degree, bandwidth, add_leaves, jnp.zeros(2), add_pieces)
+    return _sweep(tree, bandwidth, add_leaves, jnp.zeros(2), add_nodes)
 
 
-@_compiled
-def cv(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, weight: Array) -> tuple[Array, tuple]:
+@jax.jit
+def cv(tree: Tree, bandwidth: Array, weight: Array) -> tuple[Array, tuple]:
     """The leave-one-out sum of squares, if every row has this `weight`. If it is 0, `by_level` instead.
 
     One sweep serves both cases, because a second would double the time to compile.
@@ -80,13 +79,13 @@ def cv(tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, weight: Array)
         squares = ratio(ratio(within, slack), slack) + w * ratio(leaves.residual, slack) ** 2
         return state[0] + jnp.sum(jnp.where(slack > 0, squares, jnp.inf)), _store(state[1], leaves)
 
-    def add_pieces(state: tuple, pieces: Pieces, wanted: Array) -> tuple[tuple, Array]:
-        squares, added = _squared_residuals(tree, pieces, wanted & (weight > 0))
-        slack = jnp.where(added[:, None], 1 - weight * pieces.gain, 1)
+    def add_nodes(state: tuple, fits: NodeFits, wanted: Array) -> tuple[tuple, Array]:
+        squares, added = _squared_residuals(tree, fits, wanted & (weight > 0))
+        slack = jnp.where(added[:, None], 1 - weight * fits.gain, 1)
         return (state[0] + jnp.sum(squares / slack**2, where=added[:, None]), state[1]), added
 
     start = jnp.zeros(()), (jnp.zeros_like(tree.within),) * 2
-    return _sweep(tree, kernel, degree, bandwidth, add_leaves, start, add_pieces)
+    return _sweep(tree, bandwidth, add_leaves, start, add_nodes)
 
 
 def _store(arrays: tuple, leaves: Leaves) -> tuple:
@@ -98,26 +97,18 @@ def _leaf_sums(tree: Tree, leaves: Leaves) -> tuple[Array, Array]:
     return w, tree.within.at[leaves.number].get(mode="fill", fill_value=0)
 
 
-def _squared_residuals(tree: Tree, pieces: Pieces, wanted: Array) -> tuple[Array, Array]:
-    """The proxies of w(y − ŷ)², and which of the `wanted` pieces keep enough digits."""
-    w, wy, squares = (column[pieces.nodes] for column in tree.sums)
+def _squared_residuals(tree: Tree, fits: NodeFits, wanted: Array) -> tuple[Array, Array]:
+    """The proxies of w(y − ŷ)², and which of the `wanted` nodes keep enough digits."""
+    w, wy, squares = (column[fits.nodes] for column in tree.sums)
     centre = ratio(wy.sum(1), w.sum(1))[:, None]
-    value = pieces.value - centre
+    value = fits.value - centre
     residual = squares - value * (2 * (wy - centre * w) - value * w)
     return residual, wanted & (residual.sum(1) >= 1e-3 * squares.sum(1))
 
 
-def _sweep(
-    tree: Tree,
-    kernel: Kernel,
-    degree: int,
-    bandwidth: Array,
-    visit: Callable[[T, Leaves], T],
-    result: T,
-    add_pieces: Callable[[T, Pieces, Array], tuple[T, Array]] | None = None,
-) -> T:
-    """Fold `visit` over the leaves, except those of the nodes that `add_pieces` says it has added."""
-    tiles = 64 if kernel.compact else 16 if tree.leaves < _TOP else 32
+def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: AddNodes | None = None) -> T:
+    """Fold `visit` over the leaves, except those of the nodes that `add_nodes` says it has added."""
+    tiles = 64 if tree.kernel.compact else 16 if tree.leaves < _TOP else 32
 
     def one_batch(state: tuple) -> tuple:
         head, tail, queue, result = state
@@ -126,24 +117,24 @@ def _sweep(
         nodes = jnp.where(active, queue[slots], tree.leaves)
         is_leaf = nodes >= tree.leaves
         tried = active & (is_leaf | _is_narrow(tree, nodes, bandwidth))
-        pieces, has_left_out = _fit_nodes(tree, kernel, degree, bandwidth, nodes, tried)
+        fits, has_left_out = _fit_nodes(tree, bandwidth, nodes, tried)
 
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
-        slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * pieces.gain), 0)
+        slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * fits.gain), 0)
         number = jnp.where(active & is_leaf, nodes - tree.leaves, tree.leaves)
-        result = visit(result, Leaves(number, slack * (ratio(wy, w) - pieces.value), slack))
-        if kernel.compact:
+        result = visit(result, Leaves(number, slack * (ratio(wy, w) - fits.value), slack))
+        if tree.kernel.compact:
             return head, tail, queue, result
 
-        smooth = tried & ~is_leaf & _is_smooth(tree, pieces)
-        result, added = (result, smooth & False) if add_pieces is None else add_pieces(result, pieces, smooth)
-        result = _interpolate(tree, pieces, smooth & ~added, visit, result)
+        smooth = tried & ~is_leaf & _is_smooth(tree, fits)
+        result, added = (result, smooth & False) if add_nodes is None else add_nodes(result, fits, smooth)
+        result = _interpolate(tree, fits, smooth & ~added, visit, result)
         children = (2 * nodes[:, None] + jnp.arange(2, dtype=nodes.dtype)[None]).ravel()
         split = jnp.repeat(active & ~is_leaf & ~smooth, 2) & _holds_data(tree, children)
         return head, *_push(tail, queue, children, split), result
 
-    if kernel.compact:
-        residual, slack, trusted = running_sums.fit(tree, kernel, degree, bandwidth)
+    if tree.kernel.compact:
+        residual, slack, trusted = running_sums.fit(tree, bandwidth)
         number, done = jnp.arange(tree.leaves, dtype="int32"), trusted.all(1)
         result = visit(result, Leaves(jnp.where(done, number, tree.leaves), residual, slack))
         nodes, first = tree.leaves + number, ~done
@@ -162,18 +153,16 @@ def _push(tail: Array, queue: Array, nodes: Array, wanted: Array) -> tuple[Array
     return slots[-1], queue.at[jnp.where(wanted, slots - 1, len(queue))].set(nodes, mode="drop")
 
 
-def _fit_nodes(
-    tree: Tree, kernel: Kernel, degree: int, bandwidth: Array, nodes: Array, active: Array
-) -> tuple[Pieces, Array]:
+def _fit_nodes(tree: Tree, bandwidth: Array, nodes: Array, active: Array) -> tuple[NodeFits, Array]:
     """The fit at each node's points, and whether it has full degree. A leaf's points leave themselves out."""
     is_leaf, (base, offset) = nodes[None] >= tree.leaves, tree.positions(nodes)
     base, offset = jnp.where(is_leaf, offset.T, base[None]), jnp.where(is_leaf, 0, offset.T)
     # This is a leaf's own level. In a narrow node any level is near enough to centre the basis.
-    first, count = span(tree, nodes)
+    first, count = span(tree.leaves, nodes)
     index = first[None] * tree.points + count[None] * jnp.arange(tree.points, dtype="int32")[:, None]
     index = jnp.minimum(index, tree.count.astype("int32") - 1)
-    fit = walk.fit(tree, kernel, degree, bandwidth, base, offset, active=active, skip=is_leaf, index=index)
-    return Pieces(nodes, fit.value.T, fit.gain.T), degree < fit.size.T
+    fit = walk.fit(tree, bandwidth, base, offset, active=active, skip=is_leaf, index=index)
+    return NodeFits(nodes, fit.value.T, fit.gain.T), tree.degree < fit.size.T
 
 
 def _is_narrow(tree: Tree, nodes: Array, bandwidth: Array) -> Array:
@@ -181,34 +170,34 @@ def _is_narrow(tree: Tree, nodes: Array, bandwidth: Array) -> Array:
 
 
 def _holds_data(tree: Tree, nodes: Array) -> Array:
-    return span(tree, nodes)[0] * tree.points < tree.count
+    return span(tree.leaves, nodes)[0] * tree.points < tree.count
 
 
-def _is_smooth(tree: Tree, pieces: Pieces) -> Array:
+def _is_smooth(tree: Tree, fits: NodeFits) -> Array:
     last_two = chebyshev_transform(tree.points)[-2:].T
-    value_error, gain_error = (jnp.abs(a @ last_two).sum(1) for a in (pieces.value, pieces.gain))
-    w, _, squares = (column[pieces.nodes].sum(1) for column in tree.sums)
-    scale = jnp.abs(pieces.value).min(1) + jnp.sqrt(jnp.abs(ratio(squares, w)))
+    value_error, gain_error = (jnp.abs(a @ last_two).sum(1) for a in (fits.value, fits.gain))
+    w, _, squares = (column[fits.nodes].sum(1) for column in tree.sums)
+    scale = jnp.abs(fits.value).min(1) + jnp.sqrt(jnp.abs(ratio(squares, w)))
     # A level with nearly all the leverage needs its left-out fit, which only a leaf gives.
-    modest = tree.heaviest[pieces.nodes] * pieces.gain.max(1) < 0.5
+    modest = tree.heaviest[fits.nodes] * fits.gain.max(1) < 0.5
     tolerance = _TOLERANCE * (tree.max_width / MAX_WIDTH) ** 14
-    return (value_error <= tolerance * scale) & (gain_error <= tolerance * pieces.gain.min(1)) & modest
+    return (value_error <= tolerance * scale) & (gain_error <= tolerance * fits.gain.min(1)) & modest
 
 
-def _interpolate(tree: Tree, pieces: Pieces, wanted: Array, visit: Callable[[T, Leaves], T], result: T) -> T:
-    """Visit every leaf below the `wanted` pieces."""
-    first, count = span(tree, pieces.nodes)
+def _interpolate(tree: Tree, fits: NodeFits, wanted: Array, visit: Visit[T], result: T) -> T:
+    """Visit every leaf below the `wanted` nodes."""
+    first, count = span(tree.leaves, fits.nodes)
     ends = jnp.cumsum(jnp.where(wanted, count, 0))
-    expansions = [a @ chebyshev_transform(tree.points).T for a in (pieces.value, pieces.gain)]
+    expansions = [a @ chebyshev_transform(tree.points).T for a in (fits.value, fits.gain)]
     block = min(_LEAVES_AT_A_TIME, tree.leaves)
 
     def one_block(step: Array, result: T) -> T:
         slots = step * block + jnp.arange(block)
-        piece = jnp.minimum(jnp.searchsorted(ends, slots, "right", method="compare_all"), len(ends) - 1)
-        index = jnp.where(slots < ends[-1], first[piece] + count[piece] + slots - ends[piece], tree.leaves)
+        owner = jnp.minimum(jnp.searchsorted(ends, slots, "right", method="compare_all"), len(ends) - 1)
+        index = jnp.where(slots < ends[-1], first[owner] + count[owner] + slots - ends[owner], tree.leaves)
         nodes = tree.leaves + jnp.minimum(index, tree.leaves - 1)
-        u = jnp.clip(tree.to_unit(pieces.nodes[piece], *tree.positions(nodes)), -1, 1)
-        value, gain = (_clenshaw(series[piece], u) for series in expansions)
+        u = jnp.clip(tree.to_unit(fits.nodes[owner], *tree.positions(nodes)), -1, 1)
+        value, gain = (_clenshaw(series[owner], u) for series in expansions)
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
         return visit(result, Leaves(index, ratio(wy, w) - value, 1 - w * gain))
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from jaxsmooth import kernels
+from jaxsmooth.dense import kernels
+from jaxsmooth.dense.kernels import Kernel, Window
 from jaxsmooth.engines.local.proxies import Tree, eliminate, span
-from jaxsmooth.kernels import Kernel, Window
-from jaxsmooth.numerics import ratio
+from jaxsmooth.support.numerics import ratio
 
 _MIN_PIVOT = 1e-4
 _MAX_PASSES = 4
@@ -56,8 +57,6 @@ def points_needed(kernel: Kernel, degree: int, variance: bool) -> int:
 
 def fit(
     tree: Tree,
-    kernel: Kernel,
-    degree: int,
     bandwidth: Array,
     base: Array,
     offset: ArrayLike = 0.0,
@@ -69,6 +68,7 @@ def fit(
     variance: bool = False,
 ) -> LocalFit:
     """The fits at base + offset in the `active` tiles, without the target's own level where `skip`."""
+    kernel, degree = tree.kernel, tree.degree
     index = jnp.searchsorted(tree.levels, base + offset) if index is None else index
     window = kernels.window(kernel, degree, bandwidth, tree.levels, tree.count, base, offset, skip, index)
     used = jnp.arange(degree + 1)[:, None, None] < window.size[None]
@@ -79,7 +79,7 @@ def fit(
         if kernel.compact:
             route = _compact_route(tree, window, index)
         else:
-            route = _gaussian_route(tree, jax.lax.stop_gradient(window), last.depth, usual_depth, skip)
+            route = _gaussian_route(tree, stop_gradient(window), last.depth, usual_depth, skip)
         gram, right, squared = _walk(tree, window, last.mix, route, active, skip, variance)
         lower, pivots = eliminate(gram)
         mix = jnp.sum(lower[:, :, None] * last.mix[None], 1)
@@ -97,10 +97,9 @@ def fit(
         if not kernel.compact:
             depth = jnp.maximum(depth, _depth_needed(tree, window, jnp.where(used, pivots, jnp.inf)))
             repeat |= depth > last.depth + 1
-        mix, depth = jax.lax.stop_gradient((mix, depth))
-        return _Pass(
-            mix, depth, jnp.any(repeat & active[None]), last.number + 1, jnp.sum(row * right, 0), gain
-        )
+        mix, depth = stop_gradient((mix, depth))
+        value = jnp.sum(row * right, 0)
+        return _Pass(mix, depth, jnp.any(repeat & active[None]), last.number + 1, value, gain)
 
     zero = jnp.zeros(base.shape)
     identity = jnp.eye(degree + 1)[:, :, None, None] + zero[None, None]
@@ -155,9 +154,8 @@ def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array
             (high < left[t, None]) | (low > right[t, None]) | (usable & (high - low <= width[t, None]))
             for t in range(len(target))
         ]
-        return reduce(
-            jnp.minimum, jnp.where(reduce(jnp.logical_and, serves), ancestors, (tree.leaves + leaf)[None])
-        )
+        serving = jnp.where(reduce(jnp.logical_and, serves), ancestors, (tree.leaves + leaf)[None])
+        return reduce(jnp.minimum, serving)
 
     first, last = tree.leaf_of(jnp.stack([left.min(0), right.max(0)]))
     return _Route(first, last, node)
@@ -193,12 +191,11 @@ def _walk(
 
         # Unrolled, the sums vectorise three times better. High degrees would compile too slowly.
         sums, _ = jax.lax.scan(add_point, sums, (x, w, wy, kernel), unroll=size <= 2)
-        return *step_to(jnp.add(*span(tree, node))), sums
+        return *step_to(jnp.add(*span(tree.leaves, node))), sums
 
     zeros = [jnp.zeros(window.base.shape)] * (len(pairs) * (1 + variance) + size)
-    *_, sums = jax.lax.while_loop(
-        lambda state: jnp.any(state[0] <= last), add_node, (*step_to(route.first), zeros)
-    )
+    start = *step_to(route.first), zeros
+    *_, sums = jax.lax.while_loop(lambda state: jnp.any(state[0] <= last), add_node, start)
 
     def symmetric(entries: list[Array]) -> Array:
         index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]

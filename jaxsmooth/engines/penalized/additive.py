@@ -1,6 +1,7 @@
-"""The problem of an additive model, and a view of each of its terms."""
+"""The model and the problem of an additive fit, and a view of each of its terms."""
 
-import dataclasses
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -8,81 +9,78 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.penalized.bases import BasisCurve
-from jaxsmooth.engines.penalized.joint import JointProblem
-from jaxsmooth.engines.penalized.stacks import Sum
-from jaxsmooth.levels import count_levels
-from jaxsmooth.seam import Design, Problem, Totals
+from jaxsmooth.engines.bases.basis import Basis, BasisCurve
+from jaxsmooth.engines.bases.stacks import Sum
+from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
+from jaxsmooth.engines.penalized.sums import Gram
+from jaxsmooth.seam import Design, Problem, ScanPlan, Totals
 from jaxsmooth.status import FIRST_FAILURE, Status
-from jaxsmooth.trees import pytree, static
+from jaxsmooth.support.levels import count_levels
+from jaxsmooth.trees import fields_of, pytree, static, take
+
+
+@pytree
+class AdditiveModel(SeveralPenalties):
+    basis: Sum
+    causes: Array  # each term's status
+    places: tuple[tuple[int, int], ...] = static()  # each term's stack, and its position there
+    unchecked: tuple[int, ...] = static()  # columns whose spline has its own λ, and so is left as it is
+
+    def gram(self, design: Design) -> Gram:
+        live = 1.0 * (design.weights > 0)
+        columns = None if design.storage.complete else self.basis.project(design.x, live)
+        return Gram(self.basis.own_gram(design), columns=columns)
+
+    @property
+    def problem_type(self) -> type[JointProblem]:
+        return AdditiveProblem
+
+    def columns(self, term: int) -> int | tuple[int, ...]:
+        stack, member = self.places[term]
+        return self.basis.stacks[stack].columns[member]
+
+    def explain(self, problem: JointProblem, status: Status) -> str:
+        faulty = np.flatnonzero(np.asarray(self.causes) == status).tolist()
+        collinear = status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE
+        if collinear:
+            parts = self.basis.split(jnp.linalg.norm(problem.collinearities()[0], axis=1) > 1e-4)
+            faulty = [j for j, (stack, member) in enumerate(self.places) if parts[stack][member].any()]
+        if not faulty:
+            return ""
+        columns = np.concatenate([np.ravel(self.columns(j)) for j in faulty])
+        cause = f" The cause lies in `terms[{faulty[0]}]`, on column {self.columns(faulty[0])} of `x`."
+        together = f" Columns {columns.tolist()} of `x`, in `terms` {faulty}, are collinear."
+        return name_constant_columns(problem.design, columns) or (together if collinear else cause)
+
+
+def name_constant_columns(design: Design, columns: Iterable[int]) -> str:
+    constant = [j for j in columns if count_levels(design.levels[j]) == 1]
+    return "".join(f" Column {j} of `x` is constant: drop it." for j in constant)
 
 
 @pytree
 class AdditiveProblem(JointProblem):
-    basis: Sum
-    causes: Array  # each term's status
-    places: tuple[tuple[int, int], ...] = static()  # each term's stack, and its position there
-    centres: Any = None  # the `means`, if they were summed beforehand
+    model: AdditiveModel
 
     def means(self) -> Array:
         """Each basis function's mean over the data."""
-        if self.centres is not None:
-            return self.centres
+        if self.sums.columns is not None:
+            return self.sums.columns / self.design.n
         return self.basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
 
     def curve(self, value: Array) -> BasisCurve:
         return _SumCurve(basis=self.basis, theta=self.theta(value), problem=self)
 
-    def _columns(self, j: Any) -> Any:
-        stack, member = self.places[j]
-        return self.basis.stacks[stack].columns[member]
-
-    def terms(self) -> tuple[Problem, ...]:
-        x, levels = self.design.x, self.design.levels
-
-        def view(j: int, stack: int, member: int) -> TermProblem:
-            columns = np.array(self._columns(j))
-            design = self.design.of_column(x[..., columns], levels[..., columns, :])
-            if columns.ndim:
-                design = dataclasses.replace(design, level_count=self.design.level_count)
-            return TermProblem(
-                smoother=self.smoother.terms[j],  # type: ignore[attr-defined]
-                design=design,
-                whole=self,
-                stack=stack,
-                member=np.full((1,) * self.status.ndim, member),
-                status=self.status,
-                y=self.y,
-            ).in_place_of(self)
-
-        return tuple(view(j, *place) for j, place in enumerate(self.places))
+    def term(self, index: int) -> "TermProblem":
+        """Unlike the other methods, it also takes a batch."""
+        stack, member = self.model.places[index]
+        design = self.design.of_columns(np.array(self.model.columns(index)))
+        fields = fields_of(self, Problem, design=design, response=None)
+        return TermProblem(**fields, whole=self, stack=stack, member=np.full((1,) * self.status.ndim, member))
 
     def misfits(self) -> Array | None:
-        """A spline with its own λ is as the user wants it."""
-        columns = sorted(variable.column for variable in self.basis.variables)
-        given = [j for j, lam in zip(columns, self.smoother.lams, strict=True) if lam is not None]  # type: ignore[attr-defined]
         scores = super().misfits()
-        return None if scores is None else scores.at[np.array(given, int)].set(0)
-
-    def explain(self, status: Status) -> str:
-        faulty = np.flatnonzero(np.asarray(self.causes) == status)
-        collinear = status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE
-        if collinear:
-            parts = self.basis.split(jnp.linalg.norm(self.collinearities()[0], axis=1) > 1e-4)
-            faulty = np.flatnonzero([parts[stack][member].any() for stack, member in self.places])
-        if not len(faulty):
-            return ""
-        columns = np.concatenate([np.ravel(self._columns(j)) for j in faulty])
-        return name_constant_columns(self.design, columns) or (
-            f" Columns {columns.tolist()} of `x`, in `terms` {faulty.tolist()}, are collinear."
-            if collinear
-            else f" The cause lies in `terms[{faulty[0]}]`, on column {self._columns(faulty[0])} of `x`."
-        )
-
-
-def name_constant_columns(design: Design, columns: Any) -> str:
-    constant = [j for j in columns if count_levels(design.levels[j]) == 1]
-    return "".join(f" Column {j} of `x` is constant: drop it." for j in constant)
+        return None if scores is None else scores.at[np.array(self.model.unchecked, int)].set(0)
 
 
 @pytree
@@ -91,34 +89,36 @@ class _SumCurve(BasisCurve):
 
     @property
     def coef(self) -> Array:
-        basis, means = self.problem.basis, self.problem.means()
-
-        def centred(term: Any, theta: Array, means: Array) -> Array:
-            return term.coefficients(theta.at[0].set(-means @ theta))
-
-        parts = zip(basis.stacks, basis.split(self.theta), basis.split(means), strict=True)
-        stacks = [jax.vmap(centred)(stack.basis, thetas, means) for stack, thetas, means in parts]
-        terms = [stacks[stack][member] for stack, member in self.problem.places]
-        return jnp.concatenate([(means @ self.theta)[None], *terms])
+        model, means = self.problem.model, self.problem.means()
+        intercept, stacks = self.theta[0], []
+        parts = zip(model.basis.stacks, model.basis.split(self.theta), model.basis.split(means), strict=True)
+        for stack, thetas, own in parts:
+            shifts = jnp.sum(own * thetas, axis=1) * stack.centred
+            intercept += jnp.sum(shifts)
+            stacks.append(jax.vmap(type(stack.basis).coefficients)(stack.basis, thetas.at[:, 0].set(-shifts)))
+        return jnp.concatenate([intercept[None], *(stacks[stack][member] for stack, member in model.places)])
 
 
 @pytree
 class TermProblem(Problem):
-    """The curve, its variance and its rows are one centred term's. The rest is the whole model's."""
+    """The curve, its variance and its rows are one term's, on its own columns. The rest is the whole's."""
 
     whole: AdditiveProblem
     stack: int = static()
     member: Any  # an array, so that like terms share their compiled code
 
-    def _own(self) -> tuple[Any, Array]:
+    def _own(self) -> tuple[Basis, Array]:
         """The term's basis, and the matrix from the whole model's unknowns to its own."""
-        basis = self.whole.basis.stacks[self.stack].member(self.member)
-        first = self.whole.basis.starts[self.stack] + self.member * (basis.size - 1)
-        picks = jax.nn.one_hot(first + jnp.arange(basis.size - 1), self.whole.basis.size)
-        if self.whole.centres is not None:
-            return basis, jnp.vstack([-(picks @ self.whole.centres) @ picks, picks])
-        means = basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
-        return basis, jnp.vstack([-means[1:] @ picks, picks])
+        whole, design = self.whole.model.basis, self.design
+        stack = whole.stacks[self.stack]
+        basis = take(stack.basis, self.member)
+        first = whole.starts[self.stack] + self.member * (basis.size - 1)
+        picks = jax.nn.one_hot(first + jnp.arange(basis.size - 1), whole.size)
+        if design.storage.complete:  # a pass over this term alone
+            means = basis.project(design.x, (design.weights > 0) / design.n)[1:]
+        else:
+            means = picks @ self.whole.means()
+        return basis, jnp.vstack([-(means * stack.centred) @ picks, picks])
 
     def curve(self, value: Array) -> BasisCurve:
         basis, matrix = self._own()
@@ -126,8 +126,7 @@ class TermProblem(Problem):
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         basis, matrix = self._own()
-        directions = matrix @ self.whole.exact_whitener(value)
-        return basis.squares(x, directions, jnp.ones(directions.shape[1]), deriv)
+        return self.whole.with_covariance(lambda _, d, v: basis.squares(x, matrix @ d, v, deriv), value)
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         basis, matrix = self._own()
@@ -140,15 +139,9 @@ class TermProblem(Problem):
     def curve_df(self, value: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
 
-    def twiced(self, value: Array) -> Self:
-        whole = self.whole.twiced(value)
-        return dataclasses.replace(self, y=whole.y, whole=whole)
-
-    def with_y(self, y: Array) -> Self:
-        return dataclasses.replace(self, y=y, whole=self.whole.with_y(y))
-
-    def frozen(self) -> Self:
-        return dataclasses.replace(jax.lax.stop_gradient(self), whole=self.whole.frozen())
+    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array, Array]:
+        twiced = replace(self, whole=self.whole.debiased(value, deriv)[0])
+        return twiced, value, 1.25 * self.curve_df(value)
 
     def totals(self, value: Array) -> Totals:
         return self.whole.totals(value)
@@ -166,9 +159,5 @@ class TermProblem(Problem):
         return self.whole.log_span()
 
     @property
-    def value_shape(self) -> tuple[int, ...]:
-        return self.whole.value_shape
-
-    @property
-    def block_size(self) -> int:
-        return self.whole.block_size
+    def scan_plan(self) -> ScanPlan:
+        return self.whole.scan_plan

@@ -8,9 +8,9 @@ to leak rounding error into it. Nearly tied knots, empty intervals and very prec
 these coordinates. Each curve measures its own conditioning, and is diagonalised if that is poor.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +19,20 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 
-from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.penalized.bases import BasisCurve
-from jaxsmooth.engines.penalized.elimination import (
-    back_substitute,
-    eliminate,
-    gather_band,
-    gather_vector,
-    times_band,
-)
-from jaxsmooth.engines.penalized.pieces import Pieces, term_integrals
+from jaxsmooth.engines.bases.basis import BasisCurve
+from jaxsmooth.engines.bases.pieces import Pieces, term_integrals
+from jaxsmooth.engines.penalized import band
+from jaxsmooth.engines.penalized.model import Model, Placed, Use
 from jaxsmooth.engines.penalized.spectral import Response, SpectralProblem
-from jaxsmooth.loops import block_length, when
-from jaxsmooth.numerics import ratio
-from jaxsmooth.seam import Design, Problem, Smoother, Totals
-from jaxsmooth.trees import pytree, static
+from jaxsmooth.engines.penalized.spectrum import Spectrum
+from jaxsmooth.seam import Design, ScanPlan, Totals
+from jaxsmooth.status import Status, flag
+from jaxsmooth.support.derivatives import with_derivatives
+from jaxsmooth.support.loops import block_length, when
+from jaxsmooth.support.numerics import ratio
+from jaxsmooth.trees import filled_in, pytree, select, static
 
+T = TypeVar("T")
 MAX_SIZE = 100  # beyond it, even equally spaced knots fail the next limit
 _MAX_CONDITION = 1e7  # times the rounding unit, it bounds the relative error
 _LEAST_NOISE = 1e-5  # the share of the squares that the roughest fit must leave
@@ -62,94 +60,83 @@ class System(NamedTuple):
 
     def likelihood(self, lam: Array) -> tuple[Array, Array]:
         a, b = self.mixed(lam)
-        found = eliminate(a, self.gram, b, self.penalty, self.border, self.corner)
+        found = band.eliminate(a, self.gram, b, self.penalty, self.border, self.corner)
         return found.rest * self.scales[0], found.log_det - len(self.gram) * jnp.log(b) - self.base
 
     def quick_likelihood(self, lam: Array) -> tuple[Array, Array]:
         """The same with no border: half the work, but only about six digits at the largest λ of a scan."""
         (a, b), (gram, penalty, *rest) = self.mixed(lam), self.whole
-        found, order = eliminate(a, gram, b, penalty, *rest), self.null.shape[1]
+        found, order = band.eliminate(a, gram, b, penalty, *rest), self.null.shape[1]
         log_det = found.log_det + self.shift - order * jnp.log(a) - (len(gram) - order) * jnp.log(b)
         return found.rest * self.scales[0], log_det - self.base
 
     def coefficients(self, lam: Array) -> Array:
         """Those of the B-splines, for r."""
         a, b = self.mixed(lam)
-        free, held = back_substitute(a, eliminate(a, self.gram, b, self.penalty, self.border, self.corner))
+        factor = band.eliminate(a, self.gram, b, self.penalty, self.border, self.corner)
+        free, held = band.back_substitute(a, factor)
         return held + jnp.sum(self.null * free[None], axis=1)
 
 
 @pytree
 class BandedProblem(SpectralProblem):
-    """It holds no basis, and the spectrum only of a curve whose system is not trusted."""
+    """To save memory it holds no model, and a spectrum only where the system is not trusted."""
 
+    smoother: Any  # a PSpline, which can build the model again
+    model: Model = filled_in()
     system: System
     is_frozen: bool = static(default=False)
     is_quick: bool = static(default=False)
 
-    def _whole(self) -> Problem:
+    def _whole(self) -> SpectralProblem:
         """The usual problem, for derivatives in the data and for whatever needs more than a solve."""
-        return self.smoother.prepare(self.design).with_y(self.y).in_place_of(self)
+        return self.smoother.prepare(self.design).with_y(self.y)
 
-    def _fast(
-        self, compute: Callable[[Self, Array], Any], definition: Callable[..., Any], value: Array
-    ) -> Any:
+    def _fast(self, compute: Callable[[Self, Array], T], definition: Callable[..., T], value: Array) -> T:
         if self.is_frozen:
             return compute(self, value)
         result = compute(self.frozen(), stop_gradient(value))
         return with_derivatives(result, lambda p, value: definition(p._whole(), value), self, value)
-
-    def _either(self, banded: Any, spectral: Any) -> Any:
-        return jax.tree.map(lambda *pair: jnp.where(self.system.trusted, *pair), banded, spectral)
 
     def _totals(self, value: Array) -> Totals:
         lam = self._finite(value)
         likelihood = self.system.quick_likelihood if self.is_quick else self.system.likelihood
         (squares, log_det), slopes = jax.jvp(likelihood, (lam,), (lam,))
         log_det = jnp.where(value == 0, jnp.inf, log_det)
-        banded = Totals(squares - slopes[0], self.limits[0] - slopes[1], squares, log_det)
-        return self._either(banded, SpectralProblem.totals(self, value))
+        banded = Totals(squares - slopes[0], self.spectrum.limits[0] - slopes[1], squares, log_det)
+        return select(self.system.trusted, banded, SpectralProblem.totals(self, value))
 
     def totals(self, value: Array) -> Totals:
         return self._fast(BandedProblem._totals, SpectralProblem.totals, value)
 
     def _theta(self, value: Array) -> Array:
-        lam, pieces = self._finite(value), self.smoother.build()[0]  # type: ignore[attr-defined]
-        banded = pieces.from_bspline(self.system.coefficients(lam)).at[0].add(self.system.mean)
-        return self._either(banded, SpectralProblem.curve(self, value).theta)
+        coefficients = self.system.coefficients(self._finite(value))
+        banded = self.basis.from_bspline(coefficients).at[0].add(self.system.mean)
+        return select(self.system.trusted, banded, SpectralProblem.theta(self, value))
+
+    @property
+    def basis(self) -> Pieces:
+        return self.smoother.model().basis
 
     def curve(self, value: Array) -> BasisCurve:
-        theta = self._fast(BandedProblem._theta, lambda whole, value: whole.curve(value).theta, value)
-        return _OwnCurve(basis=self.smoother.build()[0], theta=theta)  # type: ignore[attr-defined]
+        theta = self._fast(BandedProblem._theta, SpectralProblem.theta, value)
+        return _OwnCurve(basis=self.basis, theta=theta)
 
-    def leverage(self, value: Array) -> Array:
-        return self._whole().leverage(value)
+    def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
+        return self._whole().with_covariance(use, value, *arrays, at_data=at_data)
 
-    def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        return self._whole().variance(value, x, deriv)
-
-    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
-        return self._whole().draw_error(key, value, x, deriv)
-
-    def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        return self._whole().rows(value, x, deriv)
-
-    def with_y(self, y: Array) -> Any:
-        return self._whole().with_y(y)
+    def debiased(self, value: Array, deriv: int) -> tuple[Any, Array, Array]:
+        return self._whole().debiased(value, deriv)
 
     def frozen(self) -> Self:
-        return dataclasses.replace(stop_gradient(self), is_frozen=True)
+        return replace(stop_gradient(self), is_frozen=True)
 
     def for_scan(self) -> Self:
-        return dataclasses.replace(self, is_quick=True)
+        return replace(self, is_quick=True)
 
     @property
-    def block_size(self) -> int:
-        return block_length(4 * self.design.weights.shape[-1])
-
-    @property
-    def totals_block_size(self) -> int:
-        return block_length(64)
+    def scan_plan(self) -> ScanPlan:
+        return ScanPlan(block=block_length(4 * self.design.weights.shape[-1]), totals_block=block_length(64))
 
 
 @pytree
@@ -160,47 +147,34 @@ class _OwnCurve(BasisCurve):
         return self.basis.evaluate_one(x, self.theta, deriv)
 
 
-def banded_problem(
-    smoother: Smoother, design: Design, y: Array, status: Array, pieces: Pieces, penalty: Array
-) -> BandedProblem:
+def banded_problem(placed: Placed, design: Design, y: Array, penalty: Array) -> BandedProblem:
     """The problem for a placed spline, and the band of its penalty on the B-spline coefficients."""
+    smoother, status, model = placed
+    pieces: Any = model.basis
     fixed, design_fixed, y_fixed = stop_gradient((smoother, design, y))
     system, extremes = _system(stop_gradient(pieces), stop_gradient(penalty), design_fixed, y_fixed)
-    names = ("status", "directions", "strength", "limits", "extremes", "response")
 
-    leaves, structure = jax.tree.flatten((fixed, design_fixed, y_fixed))
+    def blank() -> tuple[Spectrum, Response]:
+        zeros, free = jnp.zeros(pieces.size), jnp.arange(pieces.size) < pieces.order
+        limits, ok = jnp.array([pieces.order, pieces.size], float), flag(False, Status.OK)
+        spectrum = Spectrum(jnp.diag(zeros), zeros, free, free, limits, jnp.ones(2), ok, matrices=())
+        return spectrum, Response(zeros, zeros, jnp.zeros(()), jnp.zeros(()), zeros)
 
-    def diagonalized(*leaves: Array) -> dict[str, Any]:
-        smoother, design, y = jax.tree.unflatten(structure, leaves)
-        whole = smoother.prepare(design).with_y(y)
-        return {name: getattr(whole, name) for name in names}
+    def diagonalized(smoother: Any, design: Design, y: Array) -> tuple[Spectrum, Response]:
+        whole = smoother.prepare(design).with_y(y).frozen()
+        return whole.spectrum, whole.response
 
-    def blank() -> dict[str, Any]:
-        zeros, size = jnp.zeros(pieces.size), pieces.size
-        none = Response(zeros, zeros, jnp.zeros(()), jnp.zeros(()), zeros)
-        fields = (
-            np.int32(0),
-            jnp.zeros((size, size)),
-            zeros,
-            jnp.array([pieces.order, size], float),
-            jnp.ones(2),
-            none,
-        )
-        return dict(zip(names, fields, strict=True))
+    (leaves, structure), trusted = jax.tree.flatten((fixed, design_fixed, y_fixed)), system.trusted
 
     @sequential_vmap  # a mapped `cond` would diagonalise every curve
-    def spectrum(trusted: Array, *leaves: Array) -> dict[str, Any]:
-        return jax.lax.cond(trusted, blank, lambda: diagonalized(*leaves))
+    def if_needed(trusted: Array, *leaves: Array) -> tuple[Spectrum, Response]:
+        return jax.lax.cond(trusted, blank, lambda: diagonalized(*jax.tree.unflatten(structure, leaves)))
 
     # Reading the old status keeps the work from being hoisted out of the skipped loop.
-    fields = when(
-        ~system.trusted, lambda old: spectrum(system.trusted & (old["status"] == 0), *leaves), blank()
-    )
-    fields["status"] = jnp.maximum(status, fields["status"])
-    fields["extremes"] = jnp.where(system.trusted, extremes, fields["extremes"])
-    unused: dict[str, Any] = dict.fromkeys(("basis", "steady", "matrices"))
-    free = jnp.arange(pieces.size) < pieces.order
-    return BandedProblem(smoother=smoother, design=design, y=y, system=system, free=free, **fields, **unused)
+    spectrum, response = when(~trusted, lambda s: if_needed(trusted & (s[0].status == 0), *leaves), blank())
+    spectrum = spectrum._replace(extremes=jnp.where(system.trusted, extremes, spectrum.extremes))
+    problem = BandedProblem(smoother=smoother, design=design, status=status, spectrum=spectrum, system=system)
+    return replace(problem, status=jnp.maximum(status, spectrum.status), y=y, response=response)
 
 
 def derivative_band(pieces: Pieces) -> Array:
@@ -213,9 +187,8 @@ def derivative_band(pieces: Pieces) -> Array:
         derived = (derived[1:] - derived[:-1]) * ratio(1.0, pieces.spans(k))[reach][:, None]
     shares = jnp.moveaxis(pieces.shares(order), 0, -1)
     terms: Any = sum(shares[:, k, None] * derived[None, k] for k in range(len(derived)))
-    return gather_band(
-        terms, term_integrals(degree - order)[:, :, None] * jnp.diff(pieces.breaks)[None, None]
-    )
+    integrals = term_integrals(degree - order)[:, :, None] * jnp.diff(pieces.breaks)[None, None]
+    return band.gather_band(terms, integrals)
 
 
 def difference_band(pieces: Pieces) -> Array:
@@ -230,15 +203,16 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
     size, order, weights = pieces.size, pieces.order, design.weights
     mean = jnp.sum(weights * y) / jnp.sum(weights)
     shares, grams = jnp.moveaxis(pieces.shares(0), 0, -1), pieces.piece_grams(design)
-    gram = gather_band(shares, jnp.moveaxis(grams[1:-1], 0, -1))
-    products = gather_vector(shares, pieces.moments(design.x, weights * (y - mean), pieces.degree)[1:-1].T)
+    gram = band.gather_band(shares, jnp.moveaxis(grams[1:-1], 0, -1))
+    moments = pieces.moments(design.x, weights * (y - mean), pieces.degree)
+    products = band.gather_vector(shares, moments[1:-1].T)
 
     logs = jnp.log(jnp.stack([gram[:, 0], penalty[:, 0]]))
     scales = jnp.exp(jnp.mean(logs, axis=1))
     gram, products, penalty = gram / scales[0], products / scales[0], penalty / scales[1]
     squares = jnp.sum(weights * (y - mean) ** 2) / scales[0]
     null = pieces.to_bspline(0, jnp.eye(size, order))
-    border = jnp.column_stack([times_band(gram, null), products])
+    border = jnp.column_stack([band.times_band(gram, null), products])
     rows = jnp.sum(null[:, :, None] * border[:, None], axis=0)
     corner = jnp.vstack([rows, jnp.append(rows[:, -1], squares)])
 
@@ -252,20 +226,16 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
     # tr A⁻¹B is the slope of log|A + tB|. These give the spectrum's two sums and two condition numbers.
     def trace(a: Array, slope: Array, first: Array, second: Array, *rest: Array) -> tuple[Array, ...]:
         def at(a: Array, b: Array) -> tuple[Array, Array]:
-            found = eliminate(a, first, b, second, *rest)
+            found = band.eliminate(a, first, b, second, *rest)
             return found.log_det, found.rest
 
         (log_det, rest_), (result, _) = jax.jvp(at, (a, 1 - a), (slope, 1 - slope))
         return result, log_det, rest_
 
-    # The border carries all the data, and cancels down to what they say of the coefficients that it replaces.
+    # The border's sums are as large as all the data's, and must cancel down to the replaced coefficients'
+    # own. So those count at that full size in the condition number.
     sizes = jnp.where(kept[:size, None], gram, jnp.sum(gram[:, 0])) * diagonal
-    cases = [
-        bordered,
-        plain,
-        (bordered[1] * diagonal, bordered[1], *plain[2:]),
-        (gram, sizes, *plain[2:]),
-    ]
+    cases = [bordered, plain, (bordered[1] * diagonal, bordered[1], *plain[2:]), (gram, sizes, *plain[2:])]
     a = jnp.array([0.0, 1, 0, 1])
     traces, log_dets, rests = jax.vmap(trace)(a, 1 - a, *map(jnp.stack, zip(*cases, strict=True)))
     trusted = (
@@ -276,10 +246,11 @@ def _system(pieces: Pieces, penalty: Array, design: Design, y: Array) -> tuple[S
         & (grams[0, 0, 0] + grams[-1, 0, 0] == 0)  # no rows lie beyond the bounds
         & (jnp.sum(jnp.abs(logs - jnp.log(scales)[:, None])) < 250)  # no product of pivots can overflow
     )
-    # A harmless system in its place keeps NaN out of the derivatives in λ.
     whole = (gram, penalty, products[:, None], squares[None, None])
     shift = 2 * jnp.log(jnp.abs(jnp.linalg.det(jnp.eye(3).at[:order, :order].set(null[replaced]))))
     usable = System(*bordered, null, mean, scales, log_dets[0], whole, shift, trusted)
-    spare: Any = (diagonal, diagonal, 0, jnp.eye(order + 1), 0, 0, 1, 0, (diagonal, diagonal, 0, 1), 0, False)
-    system = jax.tree.map(lambda *pair: jnp.where(trusted, *pair), usable, System(*spare))
-    return system, jnp.stack([1 / traces[1], traces[0]]) * (scales[0] / scales[1])
+    # In place of an untrusted system, the identity keeps NaN out of the derivatives in λ.
+    identity = jax.tree.map(jnp.zeros_like, usable)._replace(
+        gram=diagonal, penalty=diagonal, corner=jnp.eye(order + 1), scales=1, whole=(diagonal, diagonal, 0, 1)
+    )
+    return select(trusted, usable, identity), jnp.stack([1 / traces[1], traces[0]]) * (scales[0] / scales[1])

@@ -4,8 +4,8 @@ The factor's value comes from fixed arrays, and its derivatives from those that 
 needs two derivatives in every λ at once, which traces give for little more than the factor itself.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,25 +15,18 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.derivatives import with_derivatives
-from jaxsmooth.engines.penalized.bases import (
-    Basis,
-    BasisCurve,
-    Residuals,
-    gram_root,
-    hat_diagonal,
-    linked_gram,
-    residual_sums,
-    weighted_rows,
-)
+from jaxsmooth.engines.bases.basis import BasisCurve, correlated_gram
 from jaxsmooth.engines.penalized.misfit import misfits
-from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of
-from jaxsmooth.loops import block_length, when
-from jaxsmooth.numerics import EPS, without
-from jaxsmooth.seam import Design, Problem, Totals
-from jaxsmooth.seam.problem import DF_MARGIN
-from jaxsmooth.status import Status, flag
-from jaxsmooth.trees import pytree, static
+from jaxsmooth.engines.penalized.model import BasisProblem, Model, Use
+from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of, root_whitener
+from jaxsmooth.engines.penalized.sums import Gram, Residuals, gram_root, residual_sums
+from jaxsmooth.seam import Design, ScanPlan, Totals
+from jaxsmooth.seam.scoring import DF_MARGIN
+from jaxsmooth.status import Status, flag, worst
+from jaxsmooth.support.derivatives import with_derivatives
+from jaxsmooth.support.loops import block_length, when
+from jaxsmooth.support.numerics import EPS, without
+from jaxsmooth.trees import filled_in, pytree, static
 
 # A column counts as collinear when the others leave less than this share of its sum of squares.
 COLLINEAR = 1e-12
@@ -51,58 +44,72 @@ class Expansion(NamedTuple):
 
 
 @pytree
-class JointProblem(Problem):
-    basis: Basis
-    gram: Array  # BᵀWB, exactly 0 along unknowns about which the data say nothing
-    root: Array | None  # a fixed F with FᵀF = BᵀWB, for a basis whose columns may be nearly collinear
+class SeveralPenalties(Model):
     penalties: Penalties
     given: Array  # (J,): the λ that are not tuned, and anything in place of the others
     tuned: tuple[int, ...] = static()  # the penalty that each entry of the value belongs to
-    span: Any = None  # (2, J): log λ, rough then smooth
-    free_log_det: Any = None  # log|XᵀWX|
-    expansion: Expansion | None = None
-    has_all_rows: bool = static(default=True)  # a stream holds a sample of them, and a device its share
 
     @classmethod
-    def build(cls, lams: Sequence[Any], status: Array, order: Sequence[int] = (), **fields: Any) -> Self:
-        """The problem from its sums. `lams` has None for a tuned λ, and `order` lists each one's penalty."""
+    def of(cls, lams: Sequence[Array | None], order: Sequence[int] = (), **fields: Any) -> Self:
+        """`lams` has None for a tuned λ, and `order` lists each one's penalty."""
         order = list(order or range(len(lams)))
         given = jnp.array([1.0 if lams[i] is None else lams[i] for i in np.argsort(order)])
         tuned = tuple(j for j, lam in zip(order, lams, strict=True) if lam is None)
-        return cls(given=given, tuned=tuned, status=status, **fields).assessed()
-
-    def assessed(self) -> Self:
-        """The problem with what follows from its `gram`."""
-        fixed = self.frozen()
-        free = fixed._free_whitener()
-        free_log_det = with_derivatives(
-            log_det_of(free), lambda p, s: log_det_of(follow_whitener(s, p._free_gram())), self, free
-        )
-        status = jnp.maximum(
-            jnp.maximum(self.status, flag(~jnp.all(self.given >= 0), Status.BAD_VALUE)),
-            flag(~fixed._is_regular(free, fixed._free_gram()), Status.UNDETERMINED),
-        )
-        return dataclasses.replace(self, status=status, span=fixed._find_span(), free_log_det=free_log_det)
+        return cls(given=given, tuned=tuned, **fields)
 
     @property
     def free(self) -> Array:
-        """Which unknowns no penalty holds."""
         return self.penalties.free
 
+    def problem(self, design: Design, gram: Gram | None, **fields: Any) -> "JointProblem":
+        gram = self.gram(design) if gram is None else gram
+        return self.problem_type(design=design, model=self, sums=gram, **fields).assessed()
+
+    @property
+    def problem_type(self) -> type["JointProblem"]:
+        return JointProblem
+
+    def explain(self, problem: "JointProblem", status: Status) -> str:
+        return ""
+
+
+@pytree
+class JointProblem(BasisProblem):
+    model: SeveralPenalties
+    sums: Gram  # exactly 0 along unknowns about which the data say nothing
+    span: Array = filled_in()  # (2, J): log λ, rough then smooth
+    free_log_det: Array = filled_in()  # log|XᵀWX|
+    expansion: Expansion | None = None
+
+    def assessed(self) -> Self:
+        """The problem with what follows from its `sums`."""
+        fixed = self.frozen()
+        free = fixed._free_whitener()
+        free_log_det = log_det_of(with_derivatives(free, follow_whitener, free, self._free_gram()))
+        undetermined = flag(~fixed._is_regular(free, fixed._free_gram()), Status.UNDETERMINED)
+        status = worst(self.status, flag(~jnp.all(self.model.given >= 0), Status.BAD_VALUE), undetermined)
+        return replace(self, status=status, span=fixed._find_span(), free_log_det=free_log_det)
+
+    @property
+    def gram(self) -> Array:
+        return self.sums.matrix
+
+    @property
+    def penalties(self) -> Penalties:
+        return self.model.penalties
+
     def _free_gram(self) -> Array:
-        free = self.free
+        free = self.model.free
         return jnp.where(free[:, None] & free[None], self.gram, jnp.eye(len(free)))
 
     def _free_whitener(self) -> Array:
-        if self.root is None:
+        if self.sums.root is None:
             return linalg.whitener(self._free_gram())
-        free = self.free
-        return linalg.inverse_factor(
-            linalg.qr_upper(jnp.vstack([self.root * free[None], jnp.diag(~free * 1.0)]))
-        )
+        free = self.model.free
+        return root_whitener(self.sums.root * free[None], jnp.diag(~free * 1.0))
 
     def _is_regular(self, whitener: Array, matrix: Array) -> Array:
-        least = COLLINEAR if self.root is None else COLLINEAR**2 * 100
+        least = COLLINEAR if self.sums.root is None else COLLINEAR**2 * 100
         return jnp.all(jnp.diag(whitener) ** 2 * jnp.diag(matrix) < 1 / least)
 
     def collinearities(self) -> tuple[np.ndarray, np.ndarray]:
@@ -114,14 +121,15 @@ class JointProblem(Problem):
         return vectors[:, values < 10 * COLLINEAR], scale
 
     def _find_span(self) -> Array:
-        """df is linear in a small λ and in the inverse of a large one, with slopes near these sums."""
-        strength, weights = jnp.diag(self.gram)[None], self.penalties.diagonals()
-        acts = (weights > 0) & (strength > 0)
-        ratios = jnp.where(acts, strength / weights, 1)
+        """The ends of each λ's range. df is linear in a small λ and in 1/λ for a large one, and the
+        ratios between the diagonals of BᵀWB and P estimate those two slopes."""
+        information, weights = jnp.diag(self.gram)[None], self.penalties.diagonals()
+        acts = (weights > 0) & (information > 0)
+        ratios = jnp.where(acts, information / weights, 1)
         total, inverse = (jnp.where(acts.any(1), jnp.sum(r, 1, where=acts), 1) for r in (ratios, 1 / ratios))
-        if self.root is not None:  # collinear columns hide their weakest combinations from the diagonal
+        if self.sums.root is not None:  # collinear columns hide their weakest combinations from the diagonal
             light = DF_MARGIN**2 / inverse
-            whitener = self._factor(light) * (strength > 0).T
+            whitener = self._factor(light) * (information > 0).T
             inverse = jnp.maximum(inverse, self.penalties.traces(light, whitener).first / light)
         return jnp.log(jnp.stack([DF_MARGIN / inverse, total / DF_MARGIN]))
 
@@ -135,24 +143,24 @@ class JointProblem(Problem):
         return linalg.whitener(self.gram + jnp.diag(self._ridge()))
 
     def respond(self, y: Array) -> Residuals:
-        fixed, fixed_y = self.frozen(), stop_gradient(y)
-
-        def refine(sums: Residuals, whitener: Array) -> tuple[Residuals, None]:
+        def step(sums: Residuals, whitener: Array) -> tuple[Array, Array]:
             effects = jnp.nan_to_num(sums.products @ whitener)
-            precise = effects @ effects > (1 - 1e-4) * sums.squares
-            return when(precise, lambda r: fixed._sums(fixed_y, r.pilot + whitener @ effects), sums), None
+            return whitener @ effects, effects @ effects > (1 - 1e-4) * sums.squares
 
         # The free unknowns go first, so that a high baseline never leaks into weakly determined ones.
-        free, rough = fixed._free_whitener() * fixed.free[None], fixed._rough_whitener()
-        response, _ = jax.lax.scan(refine, fixed._sums(fixed_y, None), jnp.stack([free, rough]))
-        return with_derivatives(response, JointProblem._sums, self, y, response.pilot)
+        fixed = self.frozen()
+        free = fixed._free_whitener() * fixed.model.free[None]
+        return self._refined(y, step, jnp.stack([free, fixed._rough_whitener()]))
+
+    def respond_to(self, gram: Gram, sums: Residuals) -> Residuals:
+        return sums
 
     def _sums(self, y: Array, pilot: Array | None) -> Residuals:
         sums = residual_sums(self.basis, self.design, y, pilot)
         return sums._replace(products=without(sums.products, jnp.diag(self.gram) == 0))
 
     def _all(self, value: Array) -> Array:
-        return self.given.at[np.array(self.tuned, int)].set(value)
+        return self.model.given.at[np.array(self.model.tuned, int)].set(value)
 
     def lams(self, value: Array) -> Array:
         """Every λ, kept from 0 and ∞ by less than rounding can show."""
@@ -160,14 +168,14 @@ class JointProblem(Problem):
         return jnp.minimum(self._all(value) + rough * EPS, smooth * 1e9)
 
     def _factor(self, lam: Array) -> Array:
-        if self.root is None:
+        if self.sums.root is None:
             return linalg.whitener(self.gram + self.penalties.matrix(lam))
-        return linalg.inverse_factor(linalg.qr_upper(jnp.vstack([self.penalties.root(lam), self.root])))
+        return root_whitener(self.penalties.root(lam), self.sums.root)
 
     def _corrected_factor(self, lam: Array) -> Array:
         """CholeskyQR2: where the normal equations lose digits, a second pass over the rows restores them."""
         whitener, design, sizes = self._factor(lam), self.design, jnp.diag(self.gram)
-        if self.root is not None or not self.has_all_rows or design.links is not None:
+        if self.sums.root is not None or not design.storage.complete or design.correlation is not None:
             return whitener
 
         def correct(whitener: Array) -> Array:
@@ -190,16 +198,11 @@ class JointProblem(Problem):
         """For df and variances, which depend on the weakest directions. It is too slow for a search."""
         return self.whitener(self.lams(value), JointProblem._corrected_factor)
 
-    def _times_gram(self, theta: Array) -> Array:
-        if self.root is None:
-            return self.gram @ theta
-        return with_derivatives((self.root @ theta) @ self.root, jnp.matmul, self.gram, theta)
-
     def _solve(self, whitener: Array) -> tuple[Array, Array]:
         """θ, and its distance from the pilot. The pilot's free part may be huge, so it stays out of both."""
         pilot, products, _ = self.response
-        held = jnp.where(self.free, 0, pilot)
-        rest = whitener @ ((products + self._times_gram(held)) @ whitener)
+        held = jnp.where(self.model.free, 0, pilot)
+        rest = whitener @ ((products + self.sums.times(held)[0]) @ whitener)
         return (pilot - held) + rest, rest - held
 
     def theta(self, value: Array) -> Array:
@@ -219,13 +222,10 @@ class JointProblem(Problem):
     def _totals(self, lam: Array, whitener: Array) -> Totals:
         _, products, squares = self.response
         theta, step = self._solve(whitener)
-        rss = jnp.maximum(squares - 2 * step @ products + step @ self._times_gram(step), 0)
-        return Totals(
-            rss=rss,
-            df=jnp.sum(1 - self._shrinkage(lam, whitener)),
-            penalized_rss=rss + theta @ self.penalties.times(lam, theta[:, None])[:, 0],
-            log_det=log_det_of(whitener) - self.penalties.log_det(lam) - self.free_log_det,
-        )
+        rss = jnp.maximum(squares - 2 * step @ products + self.sums.times(step)[1], 0)
+        penalty = theta @ self.penalties.times(lam, theta[:, None])[:, 0]
+        log_det = log_det_of(whitener) - self.penalties.log_det(lam) - self.free_log_det
+        return Totals(rss, jnp.sum(1 - self._shrinkage(lam, whitener)), rss + penalty, log_det)
 
     def totals(self, value: Array) -> Totals:
         lam = self.lams(value)
@@ -235,9 +235,10 @@ class JointProblem(Problem):
             return jax.tree.map(lambda value, slope, bend: value + (slope + bend @ u / 2) @ u, *series)
         totals: Any = self._totals(lam, self.whitener(lam))
         held = (self._all(value) > 0) * 1.0 @ self.penalties.diagonals() > 0
-        return totals._replace(log_det=jnp.where(jnp.all(held | self.free), totals.log_det, jnp.inf))
+        return totals._replace(log_det=jnp.where(jnp.all(held | self.model.free), totals.log_det, jnp.inf))
 
     def near(self, value: Array) -> Self:
+        """The frozen problem with the Taylor expansion of its totals about this value."""
         lam = self.lams(value)
         whitener = self._factor(lam)
         traces, own = self.penalties.traces(lam, whitener), self.penalties.own_traces(lam)
@@ -259,64 +260,42 @@ class JointProblem(Problem):
             penalized_rss=-2 * overlap,
             log_det=own.second - traces.second,
         )
-        return dataclasses.replace(self, expansion=Expansion(lam, self._totals(lam, whitener), slopes, bends))
+        return replace(self, expansion=Expansion(lam, self._totals(lam, whitener), slopes, bends))
 
-    def curve(self, value: Array) -> BasisCurve:
-        return BasisCurve(basis=self.basis, theta=self.theta(value))
+    def _penalty_pull(self, value: Array) -> Array:
+        return self.penalties.times(self.lams(value), self.theta(value)[:, None])[:, 0]
 
-    def _data_whitener(self, value: Array) -> Array:
-        """The whitener without the unknowns whose columns hold only rounding error at the data."""
-        return without(self.exact_whitener(value), (jnp.diag(self.gram) == 0)[:, None])
+    def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
+        whitener = without(self.exact_whitener(value), (at_data & (jnp.diag(self.gram) == 0))[:, None])
+        return use(self, whitener, jnp.ones(len(whitener)), *arrays)
 
-    def leverage(self, value: Array) -> Array:
-        ones = jnp.ones(len(self.gram))
-        return hat_diagonal(self.basis, self.design, self._data_whitener(value), ones)
+    def _informed(self, matrix: Array) -> Array:
+        """Another BᵀWB of the same rows, with the same exact zeros."""
+        informed = jnp.diag(self.gram) > 0
+        return without(matrix, ~jnp.outer(informed, informed))
 
-    def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        return self.basis.squares(x, self.exact_whitener(value), jnp.ones(len(self.gram)), deriv)
-
-    def draw_theta(self, key: Array, value: Array) -> Array:
-        return self.whitener(self.lams(value)) @ jax.random.normal(key, (len(self.gram),))
-
-    def twiced(self, value: Array) -> Self:
-        if not self.design.streamed:
-            return super().twiced(value)
-        # By the normal equations, BᵀW times the residuals is P(λ)θ.
-        pull = self.penalties.times(self.lams(value), self.theta(value)[:, None])[:, 0]
-        return dataclasses.replace(
-            self, response=self.response._replace(products=self.response.products + pull)
-        )
-
-    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
-        return self.basis.evaluate(x, self.draw_theta(key, value), deriv)
-
-    def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        return self.rows_of(value, self.basis.rows(x, deriv))
-
-    def rows_of(self, value: Array, functionals: Array) -> Array:
-        """The rows l with lᵀy = functionals @ θ."""
-        whitener = self._data_whitener(value)
-        return weighted_rows(self.basis, self.design, functionals @ whitener @ whitener.T)
+    def reweighted(self, design: Design) -> "JointProblem":
+        gram = self.model.gram(design)
+        gram = gram._replace(matrix=self._informed(gram.matrix))
+        return self.model.problem(design, gram, smoother=self.smoother, status=self.status)
 
     def correlated(self, design: Design) -> Self:
-        informed = jnp.diag(self.gram) > 0
-        gram = without(
-            linked_gram(self.basis, design, jnp.eye(len(informed))), ~jnp.outer(informed, informed)
-        )
-        root = None if self.root is None else gram_root(stop_gradient(gram))
-        return dataclasses.replace(self, design=design, gram=gram, root=root)
+        matrix = self._informed(correlated_gram(self.basis, design, jnp.eye(self.basis.size)))
+        root = None if self.sums.root is None else gram_root(stop_gradient(matrix))
+        return replace(self, design=design, sums=Gram(matrix, root))
 
     def df_limits(self) -> tuple[Array, Array]:
         most = jnp.minimum(jnp.sum(jnp.diag(self.gram) > 0), self.design.level_count)
-        return jnp.sum(self.free * 1.0), most * 1.0
+        return jnp.sum(self.model.free * 1.0), most * 1.0
 
     def log_span(self) -> tuple[Array, Array]:
-        rough, smooth = self.span[:, np.array(self.tuned, int)]
+        rough, smooth = self.span[:, np.array(self.model.tuned, int)]
         return rough, smooth
 
     def frozen(self) -> Self:
         fixed = stop_gradient(self)
-        return dataclasses.replace(fixed, penalties=dataclasses.replace(fixed.penalties, changes=()))
+        penalties = replace(fixed.penalties, changes=())
+        return replace(fixed, model=replace(fixed.model, penalties=penalties))
 
     def objection(self, value: Array) -> Array:
         fixed = self.frozen()
@@ -328,20 +307,14 @@ class JointProblem(Problem):
         whitener = self._rough_whitener()
         theta = self.response.pilot + whitener @ (self.response.products @ whitener)
         df = jnp.sum(1 - self._ridge() * jnp.sum(whitener**2, axis=1))
-        held = jnp.where(self.free, 0, theta)
-        return misfits(self, BasisCurve(basis=self.basis, theta=theta), df, held @ self._times_gram(held))
+        held = jnp.where(self.model.free, 0, theta)
+        return misfits(self, BasisCurve(basis=self.basis, theta=theta), df, self.sums.times(held)[1])
+
+    def explain(self, status: Status) -> str:
+        return self.model.explain(self, status)
 
     @property
-    def block_size(self) -> int:
-        return min(super().block_size, self.totals_block_size)
-
-    @property
-    def totals_block_size(self) -> int:
-        return block_length(self.gram.shape[-1] ** 2 // 2)
-
-
-def rooted_sums(basis: Basis, design: Design) -> dict[str, Any]:
-    """The `gram` and `root` of a basis whose columns may be nearly collinear."""
-    root = linalg.qr_upper(stop_gradient(basis).root(stop_gradient(design)))
-    gram = with_derivatives(root.T @ root, lambda b, d: b.gram(d, jnp.eye(len(root))), basis, design)
-    return {"gram": gram, "root": root}
+    def scan_plan(self) -> ScanPlan:
+        block = block_length(self.gram.shape[-1] ** 2 // 2)
+        rows = block_length(self.design.weights.shape[-1])
+        return ScanPlan(block=min(rows, block), totals_block=block, near=self.near)

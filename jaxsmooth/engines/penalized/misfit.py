@@ -8,6 +8,7 @@ A real sample of twice that size clears most fits. The rest get the exact score,
 rows can change.
 """
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,20 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.penalized.bases import BasisCurve
-from jaxsmooth.levels import count_levels
-from jaxsmooth.numerics import ratio
+from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.seam import Problem
+from jaxsmooth.support.levels import count_levels
+from jaxsmooth.support.numerics import ratio
 
+CLEAR_MISFIT = 4.5  # a standard normal score passes it in 3 of a million
 _FEWEST_PAIRS = 16  # of neighbouring bins: fewer cannot show a clear correlation
 _WIDENING = 8
 _NEGLIGIBLE = 1e-10  # of the squares that the spline explains
-_SAMPLE = 2**14  # rows, or if that is more, half of those at the longest stride
+_SAMPLE = 2**14  # rows in that sample. It is never under 1/26 of the data, half of the longest stride's share
 _STRIDES = (1, 3, 7, 13)  # primes, which seldom divide the period of a table's layout
 _SUSPECT = 3.0
 
 
-def _bin_count(xp: Any, distinct: Any) -> Any:
+def _bin_count(xp: ModuleType, distinct: Array | int) -> Any:
     """About one distinct x to a bin, and more on large data, where the bins must stay in the cache."""
     return xp.minimum(distinct, xp.minimum(4096 + distinct // 64, 2**14))
 
@@ -39,18 +41,19 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
     The curve has this df, and its penalised part explains this sum of squares.
     """
     design, variables = problem.design, curve.basis.variables
-    if not variables or design.links is not None or len(design.x) <= _FEWEST_PAIRS:
+    if not variables or design.correlation is not None or len(design.x) <= _FEWEST_PAIRS:
         return None
     columns, intervals, degrees = np.transpose(variables)
-    rows = jnp.sum(design.weights > 0) if design.streamed else design.n  # a stream shows only a sample
-    summed = design.streamed or design.row_split is not None  # their levels are stand-ins
-    distinct = rows if summed else count_levels(jnp.atleast_2d(design.levels))[columns]
+    if design.storage.complete:
+        rows, distinct = design.n, count_levels(jnp.atleast_2d(design.levels))[columns]
+    else:
+        rows = distinct = jnp.sum(design.weights > 0)
     splits = jnp.maximum(_bin_count(jnp, distinct) // intervals, 1)
     size = max(_bin_count(np, len(design.x)), max(intervals))
     stride = max(stride for stride in _STRIDES if stride == 1 or 2 * _SAMPLE * stride <= len(design.x))
     floor = _NEGLIGIBLE * explained + 1e4 * problem.rounding
 
-    def bin_sums(shared: tuple, own: tuple) -> Any:
+    def bin_sums(shared: tuple, own: tuple) -> list[Array]:
         """Σ w and Σ w × residual in each bin, over the rows that a stride reaches from a start."""
         (curve, splits, start), (x, y, weights) = shared, own
         if stride > 1:
@@ -63,13 +66,10 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
             for values in (weights, weights * (y - curve(x, 0)))
         ]
 
-    def sums_from(start: Any) -> Any:
-        data = (curve, splits, start), (design.x, problem.y, design.weights)
-        if design.row_split is None:
-            return bin_sums(*data)
-        return [parts.sum(axis=0) for parts in design.row_split.collect(bin_sums, *data)]
+    def sums_from(start: Array | int) -> list[Array]:
+        return design.storage.sum(bin_sums, (curve, splits, start), (design.x, problem.y, design.weights))
 
-    def scores(totals: list[Array], seen: Any, share: Any) -> Array:
+    def scores(totals: list[Array], seen: Array, share: Array) -> Array:
         def one(weights: Array, sums: Array, splits: Array, intervals: Array, degree: Array) -> Array:
             occupied = jnp.minimum(intervals, 1.5 * jnp.sum(weights > 0) / splits)
             own = jnp.minimum(occupied + degree, df)
@@ -99,7 +99,7 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
 
 
 def _largest_score(weights: Array, sums: Array, *settings: Array) -> Array:
-    """As neighbouring bins are merged."""
+    """The largest `_serial_score` as neighbouring bins are merged into ever wider ones."""
     best = jnp.zeros(())
     while len(weights) > _FEWEST_PAIRS:
         best = jnp.maximum(best, _serial_score(weights, sums, *settings))
@@ -119,10 +119,10 @@ def _serial_score(weights: Array, sums: Array, df: Array, floor: Array, share: A
     # Projecting out df frequencies gives each pair of neighbours this negative covariance.
     excess = products + pairs * variance * jnp.sin(jnp.pi * df / count) / jnp.pi
     # Where the noise changes along x, the products vary more. Differences measure that, and ignore a misfit.
-    spread = jnp.sqrt(jnp.maximum(pairs * variance**2, local))
+    sd = jnp.sqrt(jnp.maximum(pairs * variance**2, local))
     # The misfit's part of the sums grows with the rows, and the noise's does not.
-    spread -= (1 - share) * jnp.clip(ratio(excess, jnp.sqrt(pairs)), 0, spread)
-    correlation = jnp.clip(ratio(share * excess, spread * jnp.sqrt(pairs)), 0, 0.99)
+    sd -= (1 - share) * jnp.clip(ratio(excess, jnp.sqrt(pairs)), 0, sd)
+    correlation = jnp.clip(ratio(share * excess, sd * jnp.sqrt(pairs)), 0, 0.99)
     clear = (pairs >= _FEWEST_PAIRS) & (count > df) & (squares > floor)
     return jnp.where(clear, jnp.sqrt(pairs) * jnp.arctanh(correlation), 0)  # Fisher's z
 

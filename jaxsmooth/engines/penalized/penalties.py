@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
 from jaxsmooth import linalg
-from jaxsmooth.derivatives import with_derivatives
+from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.trees import pytree
 
 
@@ -24,6 +24,11 @@ class Traces(NamedTuple):
 def log_det_of(whitener: Array) -> Array:
     """log|A|, for a triangular S with SSᵀ = A⁻¹."""
     return -2 * jnp.sum(jnp.log(jnp.abs(jnp.diag(whitener))))
+
+
+def root_whitener(*roots: Array) -> Array:
+    """Triangular S with SSᵀ = (Σ FᵀF)⁻¹ over the roots F, which squares no condition number."""
+    return linalg.inverse_factor(linalg.qr_upper(jnp.vstack(roots)))
 
 
 def follow_whitener(whitener: Array, matrix: Array) -> Array:
@@ -78,9 +83,7 @@ class Penalties(ABC):
         blocks, start = [], 0
         for change in self.changes:
             count, each, size, _ = change.shape
-            weighted = jnp.einsum(
-                "bj,bjkl->bkl", lam[start : start + count * each].reshape(count, each), change
-            )
+            weighted = jnp.einsum("bj,bjkl->bkl", lam[start:][: count * each].reshape(count, each), change)
             blocks.append(jnp.einsum("ab,bkl->akbl", jnp.eye(count), weighted).reshape(count * size, -1))
             start += count * each
         matrix = block_diag(*blocks)
@@ -176,4 +179,4 @@ class Roots(Penalties):
         return jnp.einsum("jrk,jrc->kc", self.roots, lam[:, None, None] * (self.roots @ columns[None]))
 
     def _whitener(self, lam: Array) -> Array:
-        return linalg.inverse_factor(linalg.qr_upper(jnp.vstack([self.root(lam), jnp.diag(self.free * 1.0)])))
+        return root_whitener(self.root(lam), jnp.diag(self.free * 1.0))

@@ -56,16 +56,15 @@ class Message(NamedTuple):
         pairs = [(one.a * two.a * (one.u - two.u), one, two) for one, two in combinations(parts, 2)]
         a = sum(part.a for part in parts)
         ac = a * sum(part.c for part in parts) + sum(lever * (one.u - two.u) for lever, one, two in pairs)
-        acv = a * sum(part.c * part.v for part in parts) + sum(
-            lever * (one.m - two.m) for lever, one, two in pairs
-        )
+        acv = a * sum(part.c * part.v for part in parts)
+        acv += sum(lever * (one.m - two.m) for lever, one, two in pairs)
         u, m = sum(part.a * part.u for part in parts) / a, sum(part.a * part.m for part in parts) / a
         return Message(a, u, m, ac / a, acv / ac)
 
     def mirrored(self) -> "Message":
         return self._replace(u=-self.u, v=-self.v)
 
-    def blur(self, noise: "Noise") -> tuple["Message", Array]:
+    def blur(self, noise: "Covariance") -> tuple["Message", Array]:
         """The message about a state before this noise was added, and its factor of the determinant."""
         a, u, m, c, v = self
         slope_growth = 1 + c * noise.gg
@@ -77,7 +76,7 @@ class Message(NamedTuple):
 
     def back(self, gap: Array, q: Array) -> tuple["Message", Array]:
         """The same, for the state one gap to the left."""
-        blurred, growth = self.blur(Noise().after(gap, q))
+        blurred, growth = self.blur(Covariance().after(gap, q))
         return blurred._replace(u=blurred.u + gap), growth
 
     def height(self, shift: Any = 0.0) -> tuple[Array, Array]:
@@ -85,7 +84,7 @@ class Message(NamedTuple):
         return self.m + (shift - self.u) * self.v, 1 / self.a + (shift - self.u) ** 2 / self.c
 
 
-class Noise(NamedTuple):
+class Covariance(NamedTuple):
     """A covariance of (f, g), and its determinant."""
 
     ff: Any = 0.0
@@ -93,10 +92,10 @@ class Noise(NamedTuple):
     gg: Any = 0.0
     det: Any = 0.0
 
-    def after(self, gap: Array, q: Array) -> "Noise":
+    def after(self, gap: Array, q: Array) -> "Covariance":
         ff, fg, gg, det = self
         added = q * gap
-        return Noise(
+        return Covariance(
             ff + gap * (2 * fg + gap * (gg + added * (1 / 3))),
             fg + gap * (gg + added * 0.5),
             gg + added,
@@ -113,7 +112,7 @@ class Summary(NamedTuple):
 
     f: tuple  # the mean of its last height: the two coefficients, and the constant
     g: tuple  # and of its last slope
-    noise: Noise  # about those means
+    noise: Covariance  # about those means
     message: Message  # what its data say about (f₀, g₀)
     squares: Any  # the least penalised RSS
 
@@ -160,11 +159,11 @@ def _summarize(rows: Rows, q: Array) -> tuple[Summary, Product]:
         chunk = chunk._replace(
             f=(f0, f[1] * shrink * (last.message.a / chunk.message.a), f[2] + weight * ff * miss + f0 * dm),
             g=(g0, g[1] - weight * fg * f[1] - g0 * du, g[2] + weight * fg * miss + g0 * dm),
-            noise=Noise(ff * shrink, fg * shrink, gg * shrink + weight * det, det * shrink),
+            noise=Covariance(ff * shrink, fg * shrink, gg * shrink + weight * det, det * shrink),
         )
         return (chunk, determinant.times(growth)), None
 
-    start = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Noise(), Message(), 0.0), Product()
+    start = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Covariance(), Message(), 0.0), Product()
     return jax.lax.scan(step, filled(start, rows.gaps[0]), rows)[0]
 
 
@@ -178,12 +177,11 @@ def step_back(state: tuple, item: tuple[Summary, Array]) -> tuple[tuple, Message
     return (chunk.message, squares + chunk.squares, log_det + (own_log_det + jnp.log(growth))), entering
 
 
-def _link(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
+def _join_chunks(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
     """The message, penalised RSS and log-determinant of all the rows, and the message entering each chunk."""
     chunks, determinants = _summarize(rows, q)
-    return jax.lax.scan(
-        step_back, filled((Message(), 0.0, 0.0), q), (chunks, determinants.log()), reverse=True
-    )
+    start = filled((Message(), 0.0, 0.0), q)
+    return jax.lax.scan(step_back, start, (chunks, determinants.log()), reverse=True)
 
 
 def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
@@ -202,7 +200,7 @@ def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Arra
 def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     """The penalised RSS, and log|I + WK| + log|Xᵀ(W⁻¹ + K)⁻¹X| for the process's covariance K."""
     if rows.y.shape[1] > 1:
-        (message, squares, log_det), _ = _link(rows, q)
+        (message, squares, log_det), _ = _join_chunks(rows, q)
     else:
         (message, squares, determinant), _ = _sweep(Rows(*map(jnp.ravel, rows)), q, filled(Message(), q))
         log_det = determinant.log()
@@ -210,7 +208,8 @@ def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
 
 
 def from_the_right(rows: Rows, q: Array) -> Message:
-    return _sweep(rows, q, _link(rows, q)[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0]))[1]
+    entering = _join_chunks(rows, q)[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0])
+    return _sweep(rows, q, entering)[1]
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.numerics import ratio
+from jaxsmooth.support.numerics import ratio
 
 RUN = 64
 

@@ -1,0 +1,39 @@
+"""Any function of one curve's problem and value, for each curve of a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.seam import Scorable, block_size
+from jaxsmooth.status import FIRST_FAILURE
+from jaxsmooth.support.loops import map_batch
+from jaxsmooth.support.programs import compiled
+from jaxsmooth.trees import with_axes
+
+
+def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, block: int | None = None) -> Any:
+    """function(problem, *args) for each curve, where it lies. The arguments have the batch's axes too."""
+    block, split = block_size(problem) if block is None else max(block, 1), problem.design.storage.curve_split
+    return map_batch(function, problem.status.ndim, problem, *args, block=block, split=split)
+
+
+@compiled("function", "options")
+def read(function: Callable, problem: Scorable, value: Array, *arrays: Array, options: tuple = ()) -> Any:
+    """function(problem, value, *arrays, *options) for each curve, and NaN where there is no fit.
+
+    The value's axes broadcast against the batch's. The curves share the arrays.
+    """
+
+    def one(problem: Scorable, value: Array) -> Any:
+        good = (problem.status < FIRST_FAILURE) & jnp.all(problem.smoother.admits(value))
+        # A product, unlike `where`, also makes the derivatives NaN.
+        mark = jnp.where(good, 1.0, jnp.nan)
+        return jax.tree.map(lambda result: result * mark, function(problem, value, *arrays, *options))
+
+    value_axes = value.ndim - len(problem.smoother.value_shape)
+    ndim = max(problem.status.ndim, value_axes)
+    problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
+    return map_curves(one, problem, value)

@@ -1,0 +1,1 @@
+"""Finite bases, and their sums over the data."""

@@ -1,0 +1,156 @@
+"""A basis and its penalties as one object, and what the problems of all such models share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxsmooth.engines.bases.basis import Basis, BasisCurve
+from jaxsmooth.engines.penalized.sums import Gram, Residuals, rooted_gram
+from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.status import Status
+from jaxsmooth.support.derivatives import with_derivatives
+from jaxsmooth.support.loops import block_length, map_blocks, when
+from jaxsmooth.trees import pytree
+
+Use = Callable[..., Array]
+
+
+@pytree
+class Model(ABC):
+    """It is placed on the data once. Any weights, and any sums of rows, then give a problem."""
+
+    basis: Basis
+
+    @property
+    @abstractmethod
+    def free(self) -> Array:
+        """Which unknowns no penalty holds. So the penalties declare their rank."""
+
+    @abstractmethod
+    def problem(self, design: Design, gram: Gram | None, **fields: Any) -> "BasisProblem":
+        """The problem, with these other fields, of the design's rows or of those that `gram` has summed."""
+
+    def gram(self, design: Design) -> Gram:
+        """The sums in the form that `problem` takes."""
+        return rooted_gram(self.basis, design)
+
+
+class Placed(NamedTuple):
+    smoother: Smoother  # with its knots and bounds filled in
+    status: Array  # whether those are valid
+    model: Model
+
+    def problem(self, design: Design, gram: Gram | None = None) -> "BasisProblem":
+        return self.model.problem(design, gram, smoother=self.smoother, status=self.status)
+
+
+@pytree
+class BasisProblem(Problem):
+    """An engine solves (BᵀWB + P)θ = BᵀWy in coordinates of its own, and the rest follows from θ."""
+
+    model: Model
+
+    @abstractmethod
+    def theta(self, value: Array) -> Array: ...
+
+    @abstractmethod
+    def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
+        """use(self, directions, variances, *arrays), where (BᵀWB + P)⁻¹ has those variances along them.
+
+        `at_data` leaves out the unknowns whose columns hold only rounding error at the data.
+        """
+
+    @abstractmethod
+    def respond_to(self, gram: Gram, sums: Residuals) -> Any:
+        """`respond`, for rows that have been summed already."""
+
+    @abstractmethod
+    def misfits(self) -> Array | None:
+        """For each column of x, a standard normal score that is large if the basis is too coarse along it."""
+
+    @abstractmethod
+    def _sums(self, y: Array, pilot: Array | None) -> Residuals:
+        """In the engine's coordinates."""
+
+    @abstractmethod
+    def _penalty_pull(self, value: Array) -> Array:
+        """P(λ)θ, in the engine's coordinates."""
+
+    def explain(self, status: Status) -> str:
+        """Where the cause of a status lies, to follow its message."""
+        return ""
+
+    @property
+    def basis(self) -> Basis:
+        return self.model.basis
+
+    def _refined(self, y: Array, step: Callable[[Residuals, Array], tuple], stages: Array) -> Residuals:
+        """The sums about a pilot that takes each step(sums, stage) that says it is needed."""
+        fixed, fixed_y = self.frozen(), stop_gradient(y)
+
+        # From a `while_loop`, XLA would lift the basis's rows, and store them even if it never ran.
+        def attempt(sums: Residuals, stage: Array) -> tuple[Residuals, None]:
+            move, needed = step(sums, stage)
+            return when(needed, lambda sums: fixed._sums(fixed_y, sums.pilot + move), sums), None
+
+        sums = jax.lax.scan(attempt, fixed._sums(fixed_y, None), stages)[0]
+        return with_derivatives(sums, type(self)._sums, self, y, sums.pilot)
+
+    def reweighted(self, design: Design) -> "BasisProblem":
+        return self.model.problem(design, None, smoother=self.smoother, status=self.status)
+
+    def curve(self, value: Array) -> BasisCurve:
+        return BasisCurve(basis=self.basis, theta=self.theta(value))
+
+    def leverage(self, value: Array) -> Array:
+        return self.with_covariance(_hat_diagonal, value, at_data=True)
+
+    def variance(self, value: Array, x: Array, deriv: int) -> Array:
+        def at(self: BasisProblem, directions: Array, variances: Array, x: Array) -> Array:
+            return self.basis.squares(x, directions, variances, deriv)
+
+        return self.with_covariance(at, value, x)
+
+    def draw_theta(self, key: Array, value: Array) -> Array:
+        """An error in θ, with the covariance (BᵀWB + P)⁻¹."""
+        normals = jax.random.normal(key, (self.basis.size,))
+        return self.with_covariance(lambda _, d, v, normals: d @ (jnp.sqrt(v) * normals), value, normals)
+
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        return self.basis.evaluate(x, self.draw_theta(key, value), deriv)
+
+    def rows_of(self, value: Array, functionals: Array) -> Array:
+        """The rows l with lᵀy = functionals @ θ, which are those of functionals (BᵀWB + P)⁻¹BᵀW."""
+
+        def solve(_: BasisProblem, directions: Array, variances: Array, functionals: Array) -> Array:
+            return (functionals @ directions * variances[None]) @ directions.T
+
+        thetas, design = self.with_covariance(solve, value, functionals, at_data=True), self.design
+        return jax.vmap(lambda theta: design.weigh(self.basis.evaluate(design.x, theta, 0)))(thetas)
+
+    def rows(self, value: Array, x: Array, deriv: int) -> Array:
+        return self.rows_of(value, self.basis.rows(x, deriv))
+
+    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array, Array]:
+        # Twicing needs no rows: by the normal equations, BᵀW times the residuals is P(λ)θ.
+        response = self.response._replace(products=self.response.products + self._penalty_pull(value))
+        return replace(self, response=response), value, 1.25 * self.curve_df(value)
+
+
+def _hat_diagonal(problem: BasisProblem, directions: Array, variances: Array) -> Array:
+    basis, design = problem.basis, problem.design
+    own = basis.squares(design.x, directions, variances, 0)
+    if design.correlation is None:
+        return design.weights * own
+
+    def covariance(pair: Array) -> Array:
+        return jnp.prod(basis.rows(pair, 0) @ directions, axis=0) @ variances
+
+    pairs = jnp.stack([design.x, design.x[design.correlation.previous]], axis=1)
+    return design.correlation.leverage(own, map_blocks(covariance, pairs, block_length(8 * len(directions))))

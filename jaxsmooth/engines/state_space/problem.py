@@ -1,0 +1,153 @@
+"""The cubic smoothing spline under independent errors, in O(n), from the filters in `kalman`."""
+
+from dataclasses import replace
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxsmooth.engines.state_space import kalman, spline
+from jaxsmooth.engines.state_space.correlated import CorrelatedProblem
+from jaxsmooth.engines.state_space.kalman import Message, Rows
+from jaxsmooth.engines.state_space.sketch import RUN, sketch
+from jaxsmooth.engines.state_space.spline import Frame, NaturalSpline, StateSpaceProblem, chunk_count, fold
+from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam.problem import live_squares
+from jaxsmooth.seam.scoring import DF_MARGIN
+from jaxsmooth.status import Status, flag
+from jaxsmooth.support.loops import when
+from jaxsmooth.support.numerics import EPS, ratio
+from jaxsmooth.trees import fields_of, pytree, take
+
+
+@pytree
+class SplineCurve(NaturalSpline):
+    """The posterior at any x, from the messages of the rows on either side."""
+
+    rows: Rows
+    before: Message
+    after: Message
+
+    def sides(self, x: Array) -> tuple[Message, Message]:
+        """What the data to the left, seen in a mirror, and to the right say about the state at x."""
+        index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
+
+        def side(messages: Message, index: Array, toward: int) -> Message:
+            chunk, step = jnp.divmod(index, len(self.rows.y))
+            message, row = take((messages, self.rows), (step, chunk))
+            gap = toward * (x - self.x[index]) / self.frame.width
+            return message.observe(row.weights, row.y)[0].back(gap, self.q)[0]
+
+        return side(self.before, index - 1, 1), side(self.after, index, -1)
+
+    def __call__(self, x: Array, deriv: int) -> Array:
+        frame, inside = self.frame, self.frame.inside(x)
+        left, right = self.sides(inside)
+        state = right.join(left.mirrored())
+        height, slope = state.height((x - inside) / frame.width)[0], state.v
+        if deriv == 0:
+            return self.line[0] + (self.line[1] * frame.centred(x) + height)
+        if deriv == 1:
+            return (self.line[1] + slope) / frame.width
+
+        # −λf″ is either side's pull on the slope. The side that pulls less stiffly rounds less.
+        def pull(side: Message, slope: Array) -> Array:
+            return side.a * side.u * (height + side.u * slope - side.m) + side.c * (slope - side.v)
+
+        softer = left.a * jnp.abs(left.u) + left.c < right.a * jnp.abs(right.u) + right.c
+        bend = -self.q * jnp.where(softer, pull(left, -slope), pull(right, slope)) / frame.width**2
+        return jnp.where(x == inside, bend, 0)
+
+
+@pytree
+class SplineProblem(StateSpaceProblem):
+    sketch: tuple | None = None  # its rows, constant and stiffness
+
+    @property
+    def _rows(self) -> Rows:
+        return Rows(self.gaps, self.weights, self.response.residuals)
+
+    def _filter(self, q: Array) -> tuple[Array, Array]:
+        if self.sketch is None:
+            return kalman.likelihood(self._rows, q)
+        rows, constant, stiffness = self.sketch
+        squares, log_det = kalman.likelihood(rows, q)
+        # q enters through the loop's state, or XLA would hoist the exact filter out of it.
+        bends = q * stiffness > 1e-3
+        state = jnp.where(bends, q, squares + constant), log_det
+        return when(bends, lambda state: kalman.likelihood(self._rows, state[0]), state)
+
+    def curve(self, value: Array) -> SplineCurve:
+        q = self._q(value)
+        before, after = kalman.from_both_sides(self._rows, q)
+        x, line = self.frame.inside(self.design.x), self.response.line
+        return SplineCurve(frame=self.frame, line=line, q=q, x=x, rows=self._rows, before=before, after=after)
+
+    def _at_rows(self, value: Array, *own: Message) -> Message:
+        """At each row, what all the other rows say, with any message of its own."""
+        before, after = kalman.from_both_sides(self._rows, self._q(value))
+        return after.join(before.mirrored(), *own)
+
+    def fitted(self, value: Array) -> Array:
+        x, frame, line = self.design.x, self.frame, self.response.line
+        state = self._at_rows(value, Message(a=self.weights, m=self.response.residuals, c=0.0))
+        height = self._unfold(state.height(self._fold((x - frame.inside(x)) / frame.width))[0])
+        return line[0] + (line[1] * frame.centred(x) + height)
+
+    def leverage(self, value: Array) -> Array:
+        odds = self.weights * self._at_rows(value).height()[1]
+        return self._unfold(odds / (1 + odds))
+
+    def left_out_squares(self, value: Array) -> Array:
+        mean, variance = self._at_rows(value).height()
+        exists = (self.design.level_count > 2) | (self.weights * variance < 1e-3 / EPS)
+        residuals = self._unfold(jnp.where(exists, self.response.residuals - mean, jnp.inf))
+        return live_squares(self.design.weights, residuals)
+
+    def _variance(self, value: Array, x: Array, deriv: int) -> Array:
+        inside = self.frame.inside(x)
+        left, right = self.curve(value).sides(inside)
+        state = right.join(left.mirrored())
+        return 1 / state.c if deriv else state.height((x - inside) / self.frame.width)[1]
+
+    def correlated(self, design: Design) -> Problem:
+        return CorrelatedProblem(**fields_of(self, StateSpaceProblem, design=design))
+
+    def for_scan(self) -> Self:
+        if len(self.design.weights) <= spline.LARGE:
+            return self
+        padding = (0, -len(self.design.x) % RUN)
+        x = jnp.pad(self.frame.centred(self.frame.inside(self.design.x)), padding, mode="edge")
+        weights, y = (jnp.pad(self._unfold(part), padding) for part in self._rows[1:])
+        x, weights, y, *rest = sketch(x, weights, y)
+        rows = Rows(*(fold(part, chunk_count(len(x))) for part in (jnp.diff(x, prepend=x[:1]), weights, y)))
+        return replace(self, sketch=(rows, *rest))
+
+
+def prepare(smoother: Smoother, design: Design) -> SplineProblem:
+    levels, count = design.levels, design.level_count
+    lower, upper = levels[0], levels[count - 1]
+    width, weight = stop_gradient((upper - lower, design.mean_weight))
+    weights = design.weights / weight
+    frame = Frame(lower, upper, lower, width, weight)
+    x = frame.inside(design.x)
+    offset = weights @ frame.centred(x) / jnp.sum(weights)
+    distances = frame.centred(x) - offset
+
+    # Bounds on the trace of the prior covariance and of its inverse, by which df leaves its limits.
+    steps = jnp.where(levels[1:] < jnp.inf, jnp.diff(levels) / width, 0)
+    stiffness = 48 * jnp.sum(ratio(1.0, steps**3)) / jnp.min(jnp.where(weights > 0, weights, jnp.inf))
+    rough = jnp.maximum(DF_MARGIN / stiffness, 1e5 * spline.LEAST_LAM)
+    span = jnp.stack([rough, weights @ jnp.abs(distances) ** 3 / 3 / DF_MARGIN])
+    chunks = chunk_count(len(x), design.storage.curves)
+    return SplineProblem(
+        smoother=smoother,
+        design=design,
+        status=flag(count < 2, Status.TOO_FEW_X),
+        frame=frame._replace(centre=stop_gradient(lower + offset * width)),
+        gaps=fold(jnp.diff(x, prepend=x[:1]) / width, chunks),
+        weights=fold(weights, chunks),
+        x_squares=weights @ distances**2,
+        span=stop_gradient(jnp.log(span) + jnp.log(weight) + 3 * jnp.log(width)),
+    )

@@ -1,0 +1,1 @@
+"""Models of the errors: the interface, then a file for each."""

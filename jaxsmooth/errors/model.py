@@ -1,0 +1,72 @@
+"""The interface of an error model, and the model of independent errors."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple, Self
+
+from jax import Array
+
+from jaxsmooth.core.pooling import Batches
+from jaxsmooth.core.tuning import Tuning
+from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.search import Choice
+from jaxsmooth.status import Status
+from jaxsmooth.support.text import as_call
+from jaxsmooth.trees import pytree
+
+
+@pytree
+class Findings:
+    """What a fit learned about its errors. Its arrays have the batch's axes."""
+
+    errors: "ErrorModel | None" = None  # the model, with its estimates filled in
+    kept: Array | None = None  # (n,): the share of its weight that each row kept, if any could lose some
+
+    def summary(self) -> list[str]:
+        """Lines for the fit's summary."""
+        return []
+
+    def advice(self, status: Status) -> str | None:
+        """The message for a status that the error model caused."""
+        return None
+
+
+class Solution(NamedTuple):
+    problem: Problem
+    choice: Choice
+    findings: Findings = Findings()
+
+
+class ErrorModel(ABC):
+    """What the user passes as `errors`. Subclasses are `pytree`s whose arrays are `traced` fields."""
+
+    # Why sums of the rows do not suffice, which is what a stream has. It is empty if they do.
+    needs_rows: ClassVar[str] = "is estimated from each row's residual, which takes a second pass"
+
+    def check(self, smoother: Smoother, tuning: Tuning) -> Self:
+        """The model with float arrays. It raises if they are bad, or do not suit the other options."""
+        return self
+
+    @abstractmethod
+    def solve(self, batches: Batches, tuning: Tuning) -> list[Solution]:
+        """From the problems under independent errors, to each batch's own problem and its value."""
+
+    def stages(self) -> list["ErrorModel"]:
+        """The models under which a basis is refined in turn, ending with this one."""
+        return [self]
+
+    def __repr__(self) -> str:
+        return as_call(self)
+
+
+@pytree
+class Independent(ErrorModel):
+    needs_rows = ""
+
+    def solve(self, batches: Batches, tuning: Tuning) -> list[Solution]:
+        return [Solution(*tuned) for tuned in tuning.choose(batches)]
+
+
+def solutions(tuning: Tuning, found: tuple[tuple[Problem, Findings], ...]) -> list[Solution]:
+    """Choose the value for problems that an error model has changed."""
+    batches, findings = zip(*found, strict=True)
+    return [Solution(*tuned, own) for tuned, own in zip(tuning.choose(batches), findings, strict=True)]

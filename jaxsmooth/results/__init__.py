@@ -1,0 +1,1 @@
+"""Fits, and their text, tables and figures."""

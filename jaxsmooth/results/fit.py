@@ -1,0 +1,302 @@
+"""The result of a fit. Everything but the chosen value is computed when it is read."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth.core.read import read
+from jaxsmooth.errors.model import Findings
+from jaxsmooth.inference import bands
+from jaxsmooth.inputs.alignment import require_aligned
+from jaxsmooth.inputs.arrays import is_traced, namespace
+from jaxsmooth.inputs.frames import read_new_x
+from jaxsmooth.inputs.labels import UNLABELLED, Labels
+from jaxsmooth.inputs.layout import Layout
+from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
+from jaxsmooth.results.text import summary
+from jaxsmooth.results.views import Views
+from jaxsmooth.seam import Problem, Smoother
+from jaxsmooth.seam.problem import each_row
+from jaxsmooth.search import Choice, Method, Path, criteria
+from jaxsmooth.status import Status
+from jaxsmooth.support import checks
+from jaxsmooth.trees import pytree, static
+
+
+def lazy(compute: Callable[[Any], Array]) -> Array:
+    """A `cached_property` that does not keep a traced result, which would outlive its trace."""
+
+    @wraps(compute)
+    def get(self: Any) -> Array:
+        result = self.__dict__[compute.__name__] if compute.__name__ in self.__dict__ else compute(self)
+        if not is_traced(result):
+            self.__dict__[compute.__name__] = result
+        return result
+
+    return property(get)  # type: ignore[return-value]
+
+
+def _score(score: criteria.Score) -> Array:
+    return lazy(wraps(score)(lambda fit: fit._read(score)))
+
+
+@pytree
+class Fit(Views):
+    """A fitted curve, or a batch of them with the batch axes leading. It is an immutable pytree."""
+
+    problem: Problem
+    choice: Choice
+    layout: Layout
+    method: Method = static()
+    findings: Findings = Findings()
+    labels: Labels = static(default=UNLABELLED)
+
+    @property
+    def in_days(self) -> "Fit":
+        """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
+        return replace(self, labels=self.labels.in_days) if self.labels.has_times else self
+
+    def _read(self, function: Callable[..., Any], *arrays: Array, options: tuple = ()) -> Any:
+        checks.require_x64()
+        return read(function, self.problem, self.choice.value, *arrays, options=options)
+
+    def _broadcast(self, leaf: Any) -> Array:
+        """A leaf that the curves may share, with the batch's full shape."""
+        shape = self.status.shape
+        return jax.device_put(namespace(leaf).broadcast_to(leaf, shape + leaf.shape[len(shape) :]))
+
+    @property
+    def smoother(self) -> Any:
+        """The smoother with its choices filled in. Pass it to `fit` to use them again."""
+        return jax.tree.map(self._broadcast, self.problem.smoother).with_value(self.choice.value)
+
+    @property
+    def status(self) -> Array:
+        """A `Status` code."""
+        return self.choice.status
+
+    @property
+    def converged(self) -> Array:
+        """Whether there is a fit, at the value that the search was looking for."""
+        return self.status < Status.NOT_CONVERGED
+
+    @property
+    def at_bound(self) -> Array:
+        """Whether the search ended at either end of its range."""
+        return self.choice.at_bound
+
+    @property
+    def path(self) -> Path:
+        """The values that the search scanned or stepped through, and their scores."""
+        return self.choice.path
+
+    @property
+    def n(self) -> Array:
+        """The number of observations with positive weight."""
+        return self._broadcast(self.problem.n)
+
+    @property
+    def errors(self) -> Any:
+        """The model of the errors, with AR1's `rho` and `length` filled in. None if they are independent."""
+        return jax.tree.map(self._broadcast, self.findings.errors)
+
+    @property
+    def weights(self) -> Array:
+        """Each row's weight in the fit: 0 if it is missing, and less than was given if `Robust` doubts it."""
+        return self._broadcast(self.layout.restore(self.problem.design.weights, unknown=0))
+
+    @property
+    def set_aside(self) -> Array:
+        """Whether `Robust` took over half of each row's weight."""
+        kept = self.findings.kept
+        return jnp.zeros_like(self.weights, bool) if kept is None else self.layout.restore(kept, -1, 1) < 0.5
+
+    @lazy
+    def df(self) -> Array:
+        """tr L. Each term of an additive model has its share, and the intercept takes the remaining 1."""
+        return self._read(type(self.problem).curve_df)
+
+    rss = _score(criteria.rss)
+    """Σ wᵢ(yᵢ − ŷᵢ)²."""
+    sigma2 = _score(criteria.sigma2)
+    """RSS / (n − df), the noise variance at weight 1."""
+    cv = _score(criteria.cv)
+    """The sum of squared leave-one-out residuals."""
+    gcv = _score(criteria.gcv)
+    """RSS / (1 − df/n)²."""
+    aicc = _score(criteria.aicc)
+    """log(RSS/n) + 1 + 2(df + 1)/(n − df − 2)."""
+    reml = _score(criteria.reml)
+    """−2 × the restricted log-likelihood of a penalised smoother."""
+
+    @lazy
+    def fitted(self) -> Array:
+        """ŷ in the caller's row order. A missing row gets the prediction at its x."""
+        return self.layout.restore(self._read(_at_rows, options=("fitted",)))
+
+    @lazy
+    def residuals(self) -> Array:
+        """y − ŷ."""
+        observed = self.layout.observed
+        y = self.layout.restore(self.problem.y) if observed is None else observed
+        xp = namespace((y, self.fitted))
+        return jax.device_put(xp.subtract(xp.broadcast_to(y, self.fitted.shape), self.fitted))
+
+    @lazy
+    def leverage(self) -> Array:
+        """The diagonal of L, which is 0 for a missing row."""
+        return self.layout.restore(self._read(_at_rows, options=("leverage",)), unknown=0)
+
+    @lazy
+    def coef(self) -> Array:
+        """The coefficients of the basis functions, for a smoother that has them."""
+        return self._read(_coef)
+
+    @property
+    def _own_smoother(self) -> Smoother:
+        """The one whose variables the curve takes."""
+        return self.problem.smoother
+
+    def _points(self, x_new: ArrayLike, deriv: int, draws: int = 1) -> tuple[Array, Layout, tuple[int, ...]]:
+        smoother = self._own_smoother
+        check_deriv(deriv, smoother)
+        points, layout, shape = read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
+        remedy = "Ask for a part of them at a time."
+        checks.require_result_size(remedy, curves=self.status.size, draws=draws, points=layout.size)
+        return points, layout, shape
+
+    def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
+        return self._at(_predict, x_new, deriv, options=(deriv,))
+
+    def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, options: tuple) -> Any:
+        """Read a function at new points. The shape is the batch's, its own, then that of the points."""
+        points, layout, shape = self._points(x_new, deriv)
+        found = self._read(function, points, *rest, options=options)
+        return jax.tree.map(lambda part: layout.restore(part).reshape(part.shape[:-1] + shape), found)
+
+    def _require_single(self, method: str) -> None:
+        if self.status.ndim:
+            raise ValueError(f"`{method}` takes one curve here. Pick it from the batch with fit[i].")
+
+    def _require_sigma2(self) -> None:
+        if not is_traced(self.sigma2) and np.all(np.isnan(self.sigma2)):
+            raise ValueError(
+                "This fit leaves no residual degrees of freedom, so σ² cannot be estimated. "
+                "Smooth more, add data, or pass the known errors as `sigma`."
+            )
+
+    def _band_options(self, deriv: int, noise: str) -> bands.Options:
+        checks.require_name(noise, "noise", ("auto", "constant"))
+        self._require_sigma2()
+        return bands.Options(deriv, self.method.criterion is not None, noise == "auto")
+
+    def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+        """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
+        self._require_sigma2()
+        return self._at(bands.standard_error, x_new, deriv, options=(deriv,))
+
+    def noise(self, x_new: ArrayLike) -> Array:
+        """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
+        self._require_sigma2()
+        return self._at(bands.noise_sd, x_new, 0, options=())
+
+    def band(
+        self,
+        x_new: ArrayLike,
+        deriv: int = 0,
+        level: float = 0.95,
+        kind: str = "pointwise",
+        noise: str = "auto",
+        weights: ArrayLike | None = None,
+        sigma: ArrayLike | None = None,
+    ) -> tuple[Array, Array]:
+        """Lower and upper limits that allow for smoothing bias and for the estimated noise and λ.
+
+        Args:
+            x_new: The points.
+            deriv: The order of the derivative.
+            level: The coverage.
+            kind: `"pointwise"` for the curve at each point, `"simultaneous"` for the whole curve over
+                the range of the data, or `"prediction"` for a new observation.
+            noise: `"auto"` lets the noise change with x, and `"constant"` does not.
+            weights: Those of the new observations, for a prediction band. The default is 1.
+            sigma: Their s.d. instead, if the fit was given `sigma`.
+        """
+        checks.require_level(level)
+        checks.require_name(kind, "kind", ("pointwise", "simultaneous", "prediction"))
+        if kind == "prediction" and deriv != 0:
+            raise ValueError('A derivative is never observed. Use kind="pointwise", or deriv=0.')
+        if kind != "prediction" and (weights is not None or sigma is not None):
+            raise ValueError('`weights` and `sigma` would be ignored. Drop them, or use kind="prediction".')
+        require_aligned(x_new=x_new, weights=weights, sigma=sigma)
+        points, _, shape = self._points(x_new, deriv)
+        known = self.problem.noise.known and kind == "prediction"
+        weights = read_new_weights(weights, sigma, known, shape, len(points))
+        options = (kind, self._band_options(deriv, noise))
+        return self._at(bands.band, x_new, deriv, weights, level, options=options)
+
+    def draws(
+        self, key: Array, x_new: ArrayLike, deriv: int = 0, count: int = 100, noise: str = "auto"
+    ) -> Array:
+        """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
+        checks.require_count(count, "count", 1, checks.MAX_REPEATS, "Draw in parts, each with its own key.")
+        self._points(x_new, deriv, draws=count)
+        return self._at(bands.draws, x_new, deriv, key, options=(count, self._band_options(deriv, noise)))
+
+    def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:
+        """L, or the rows l(x) at new points, so that the estimate is `matrix @ y`."""
+        size = self.layout.size
+        if x_new is None:
+            check_deriv(deriv, self._own_smoother)
+            checks.require_matrix_size(self.status.size * size, size)
+            rows = self.layout.restore(self._read(_own_rows, options=(size, deriv)), axis=-2)
+            return self.layout.restore(rows, unknown=0)
+        points, layout, shape = self._points(x_new, deriv)
+        checks.require_matrix_size(self.status.size * layout.size, size)
+        rows = self._read(type(self.problem).rows, points[: layout.size], options=(deriv,))
+        rows = self.layout.restore(layout.restore(rows, axis=-2), unknown=0)
+        return rows.reshape(*self.status.shape, *shape, size)
+
+    def to_scipy(self) -> Any:
+        """A spline as a `scipy.interpolate.PPoly` with the same values, for integrals and roots."""
+        self._require_single("to_scipy")
+        return self.problem.curve(self.choice.value).to_scipy()
+
+    def __getitem__(self, index: int | str) -> "Fit":
+        """One curve of a batch, by its place along the first axis or by the name of its column."""
+        if not self.status.ndim:
+            raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
+        index = self.labels.find(index) if isinstance(index, str) else range(len(self.status))[index]
+
+        def pick(leaf: Array) -> Array:
+            return leaf[index if len(leaf) > 1 else 0]
+
+        labels = self.labels.of_curve(index) if self.status.ndim == 1 else self.labels
+        return replace(jax.tree.map(pick, self), labels=labels)
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+
+def _at_rows(problem: Problem, value: Array, name: str) -> Array:
+    return each_row(getattr(type(problem), name), problem, value)
+
+
+def _coef(problem: Problem, value: Array) -> Array:
+    return problem.curve(value).coef
+
+
+def _predict(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
+    return problem.curve(value)(x, deriv)
+
+
+def _own_rows(problem: Problem, value: Array, size: int, deriv: int) -> Array:
+    return problem.rows(value, problem.design.x[:size], deriv)

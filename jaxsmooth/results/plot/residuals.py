@@ -1,0 +1,82 @@
+"""Residual diagnostics."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+from scipy.special import ndtri
+
+from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.plot.axes import name_axis, on_axis, one_axes, panels, plt, scatter
+from jaxsmooth.results.tables import own_x
+from jaxsmooth.seam import Problem
+from jaxsmooth.support.checks import require_name
+
+_KINDS = ("x", "fitted", "qq", "acf")
+
+
+def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
+    fit._require_single("plot_residuals")
+    if kind is not None:
+        require_name(kind, "kind", _KINDS)
+    weights = np.asarray(fit.weights)
+    slack = 1 - np.asarray(fit.leverage)
+    used = (weights > 0) & (slack > 1e-10)
+    if not (fit.sigma2 > 0 and used.any()):
+        raise ValueError("This fit leaves no residuals to check. Smooth more, or add data.")
+    residuals = np.asarray(fit.residuals)[used] * np.sqrt(weights[used] / slack[used] / float(fit.sigma2))
+    if fit.problem.design.correlation is not None:
+        residuals = np.asarray(fit.layout.restore(fit._read(_innovations)))[used] / float(fit.sigma2) ** 0.5
+    x, fitted = own_x(fit)[used], np.asarray(fit.fitted)[used]
+
+    def draw(kind: str, ax: Any) -> Any:
+        if kind == "qq":
+            return _draw_quantiles(ax, residuals)
+        if kind == "acf":
+            ordered = residuals[np.argsort(x, kind="stable")] if x.ndim == 1 else residuals
+            return _draw_correlations(ax, ordered, "x" if x.ndim == 1 else "row")
+        if kind == "x" and x.ndim == 1:
+            along = on_axis(ax.xaxis, x, fit.labels)
+        else:  # a matrix x has no one axis
+            along = fitted if kind == "fitted" else np.flatnonzero(used)
+            name_axis(ax.xaxis, "fitted" if kind == "fitted" else "row")
+        scatter(ax, along, residuals)
+        ax.axhline(0, linewidth=1)
+        name_axis(ax.yaxis, "standardised residual")
+        return ax
+
+    if kind is not None or isinstance(ax, plt.Axes):
+        return draw(kind or _KINDS[0], one_axes(ax))
+    axes = panels(ax, len(_KINDS), columns=2)
+    for each, panel in zip(_KINDS, axes, strict=False):
+        draw(each, panel)
+    return axes
+
+
+def _innovations(problem: Problem, value: Array) -> Array:
+    """What correlated errors leave unexplained, which is independent if their model is right."""
+    assert problem.design.correlation is not None
+    return problem.design.correlation.whiten(problem.y - problem.fitted(value))
+
+
+def _draw_quantiles(ax: Any, residuals: np.ndarray) -> Any:
+    n = len(residuals)
+    tail = np.geomspace(1, (n + 1) / 2, 2000).astype(int) - 1  # every extreme, and a sample of the middle
+    ranks = np.union1d(tail, n - 1 - tail)
+    expected = ndtri((ranks + 0.5) / n)
+    scatter(ax, expected, np.sort(residuals)[ranks], markersize=5)
+    ax.plot(expected[[0, -1]], expected[[0, -1]], linewidth=1)
+    name_axis(ax.xaxis, "normal quantile")
+    name_axis(ax.yaxis, "standardised residual")
+    return ax
+
+
+def _draw_correlations(ax: Any, residuals: np.ndarray, order: str) -> Any:
+    n, centred = len(residuals), residuals - residuals.mean()
+    lags = np.arange(1, min(30, n // 4) + 2)
+    ax.vlines(lags, 0, [centred[lag:] @ centred[:-lag] / (centred @ centred) for lag in lags], color="0.3")
+    ax.axhspan(-1.96 / np.sqrt(n), 1.96 / np.sqrt(n), alpha=0.25, linewidth=0)
+    ax.axhline(0, linewidth=1)
+    name_axis(ax.xaxis, f"lag, in order of {order}")
+    name_axis(ax.yaxis, "autocorrelation")
+    return ax

@@ -1,0 +1,76 @@
+"""A fit's terms, tables and figures. Their modules need `Fit`, so each is imported when it is asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from jax.typing import ArrayLike
+
+from jaxsmooth.search.criteria import Score
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Views:
+    """Every plot draws on `ax`, or on a new figure, and returns the axes."""
+
+    @property
+    def terms(self: Any) -> tuple:
+        """The `Fit` of each term of an additive model."""
+        from jaxsmooth.results.terms import terms_of
+
+        return terms_of(self)
+
+    def to_frame(
+        self: Any, x_new: Any = None, deriv: int = 0, level: float = 0.95, kind: str = "pointwise"
+    ) -> Any:
+        """A pandas frame of x, `estimate`, `se`, `lower` and `upper`, by default at the data's own x.
+
+        A batch comes in long form, with a `curve` column. The arguments are those of `band`. The band
+        allows for bias and changing noise, which `se` does not, so it is not estimate ± 1.96 se.
+        """
+        from jaxsmooth.results.tables import fit_frame
+
+        return fit_frame(self, x_new, (deriv, level, kind))
+
+    def plot(
+        self: Any, ax: Any = None, *, deriv: int = 0, level: float = 0.95, kind: str | None = "pointwise"
+    ) -> Any:
+        """The data, the curve and its band, or a derivative and its band. `kind=None` draws no band.
+
+        A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
+        """
+        from jaxsmooth.results.plot.curves import draw_fit
+
+        return draw_fit(self, ax, deriv, level, kind)
+
+    def plot_criterion(
+        self: Any, ax: "Axes | None" = None, *, against: str = "value", criterion: str | Score | None = None
+    ) -> "Axes":
+        """The criterion against the tuned `"value"` or `"df"`, with the choice and any descent marked.
+
+        By default it is the one that chose the fit. With several λ, each is varied while the rest stay.
+        """
+        from jaxsmooth.results.plot.tuning import draw_criterion
+
+        return draw_criterion(self, ax, against, criterion)
+
+    def plot_residuals(self: Any, ax: Any = None, *, kind: str | None = None) -> Any:
+        """Standardised residuals: against `"x"` or `"fitted"`, as a normal `"qq"` plot, or their `"acf"`.
+
+        With no `kind` it draws all four, or the first if `ax` is a single one.
+        """
+        from jaxsmooth.results.plot.residuals import draw_residuals
+
+        return draw_residuals(self, ax, kind)
+
+    def plot_matrix(self: Any, ax: "Axes | None" = None) -> "Axes":
+        """L as an image, with its rows and columns in order of x."""
+        from jaxsmooth.results.plot.matrix import draw_matrix
+
+        return draw_matrix(self, ax)
+
+    def plot_rows(self: Any, ax: "Axes | None" = None, *, at: ArrayLike | None = None) -> "Axes":
+        """The weight lᵢ(x) of each observation in the estimate `at` a few points: the equivalent kernels."""
+        from jaxsmooth.results.plot.matrix import draw_rows
+
+        return draw_rows(self, ax, at)

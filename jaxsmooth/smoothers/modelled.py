@@ -1,0 +1,45 @@
+"""What a smoother adds to the seam if it is a basis with penalties."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+from jax import Array
+
+from jaxsmooth.engines.penalized.model import Placed
+from jaxsmooth.seam import Design, Problem, Smoother
+
+
+class BasisSmoother(Smoother):
+    """Its problems hold a `Model`, so its rows can be summed in parts, and its basis checked and refined."""
+
+    tuned: ClassVar[str] = "lam"
+    penalized: ClassVar[bool] = True
+
+    @abstractmethod
+    def fixed_model(self, origin: Array) -> Placed:
+        """The model of a smoother with a fixed basis, from no rows. Straight terms are 0 at the origin."""
+
+    def prepare(self, design: Design) -> Problem:
+        """Override it if the basis depends on the data."""
+        return self.fixed_model(design.x[0]).problem(design)
+
+    @property
+    def has_fixed_basis(self) -> bool:
+        """Whether its basis is the same whatever the data."""
+        return False
+
+    def with_fixed_basis(self) -> Self:
+        """For a stream: the nearest smoother whose basis is fixed. It raises if there is none."""
+        return self
+
+    def finer(self, column: int, distinct: int) -> list[Self]:
+        """Ever finer bases along a column with so many distinct values, if the user left its size open."""
+        return []
+
+    def prepare_alone(self, design: Design, y: Array) -> Problem | None:
+        """For one of many curves with a design each: a problem, with its y, whose totals come cheaper."""
+        return None
+
+    def period_of(self, column: int) -> Any:
+        """The period with which its curves repeat along a column of x, or None."""
+        return None

@@ -1,0 +1,1 @@
+"""Additive models, and their terms."""

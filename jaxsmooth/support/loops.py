@@ -1,0 +1,127 @@
+"""Loops over curves, values and rows, in pieces that bound the memory in use."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmooth.support.devices import Split
+
+T = TypeVar("T")
+
+
+def when(condition: Array, update: Callable[[T], T], state: T) -> T:
+    """update(state) if the condition holds, else state. It has no reverse-mode derivative.
+
+    Under `vmap`, a `cond` always pays for both branches. This loop is skipped unless some curve needs it.
+    """
+    start = condition, state
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), start)[1]
+
+
+@jax.custom_batching.custom_vmap
+def in_any_curve(condition: Array) -> Array:
+    """One predicate for a whole `vmap`. On a mapped one, a `cond` in a derivative rule has no transpose."""
+    return condition
+
+
+@in_any_curve.def_vmap
+def _across_curves(size: int, mapped: list[bool], conditions: Array) -> tuple[Array, bool]:
+    return in_any_curve(jnp.any(conditions)), False
+
+
+def block_length(entries: int) -> int:
+    """How many items of this size to work on at once: a cache's worth on a CPU, far more elsewhere."""
+    return max(1, (2**19 if jax.default_backend() == "cpu" else 2**25) // max(entries, 1))
+
+
+def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
+    """`vmap` over the leading axis, at most `block` items at a time.
+
+    `lax.map(batch_size=)` compiles `function` a second time for the remainder. Equal blocks avoid
+    that, and the last item is repeated to fill them if the count has no handy divisor.
+    """
+    count = len(jax.tree.leaves(items)[0])
+    if count <= block:
+        return jax.vmap(function)(items)
+    fewest = -(-count // block)
+    blocks = next((blocks for blocks in range(fewest, 2 * fewest) if count % blocks == 0), fewest)
+    size = -(-count // blocks)
+
+    def cut(leaf: Array) -> Array:
+        padding = [(0, blocks * size - count)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, mode="edge").reshape(blocks, size, *leaf.shape[1:])
+
+    results = jax.lax.map(jax.vmap(function), jax.tree.map(cut, items))
+    return jax.tree.map(lambda leaf: leaf.reshape(blocks * size, *leaf.shape[2:])[:count], results)
+
+
+def map_batch(function: Callable, ndim: int, *args: Any, block: int, split: Split | None = None) -> Any:
+    """Apply a function of one curve over the `ndim` leading axes of every leaf.
+
+    An axis of length 1 is shared by the curves, so work that depends on shared leaves alone, such
+    as a factorisation, is done once. With a `split`, each device maps over its own part of the first axis.
+    """
+    if ndim == 0:
+        return function(*args)
+    leaves, structure = jax.tree.flatten(args)
+    own = {i: leaf for i, leaf in enumerate(leaves) if len(leaf) != 1}
+    if split is not None and own and all(len(leaf) % split.count == 0 for leaf in own.values()):
+
+        def on_device(shared: dict[int, Array], own: dict[int, Array]) -> Any:
+            local = [(shared | own)[i] for i in range(len(leaves))]
+            return map_batch(function, ndim, *jax.tree.unflatten(structure, local), block=block)
+
+        return split.map(on_device, {i: leaf for i, leaf in enumerate(leaves) if i not in own}, own)
+
+    def one_curve(own: dict[int, Array]) -> Any:
+        rows = [own[i] if i in own else leaf[0] for i, leaf in enumerate(leaves)]
+        curve = jax.tree.unflatten(structure, rows)
+        return map_batch(function, ndim - 1, *curve, block=block, split=None if own else split)
+
+    if not own:
+        return jax.tree.map(lambda leaf: leaf[None], one_curve({}))
+    return map_blocks(one_curve, own, block)
+
+
+def chunk_length(n: int, width: int) -> int:
+    """The size of equal chunks of n rows, for work that takes `width` entries a row."""
+    count = -(-n // max(block_length(width), 1024))
+    return -(-n // (64 * count)) * 64 if n else 0  # whole vectors
+
+
+def fold_chunks(add: Callable[[T, Array, Array], T], total: T, x: Array, weights: Array, width: int) -> T:
+    """Update the total with add(total, x, weights) for each chunk of rows."""
+    size = chunk_length(len(x), width)
+    if len(x) <= size:
+        return add(total, x, weights)
+
+    def step(total: T, start: Array) -> tuple[T, None]:
+        # The last chunk slides back to fit, and gives weight 0 to the rows that it repeats.
+        rows, shares = (jax.lax.dynamic_slice_in_dim(array, start, size) for array in (x, weights))
+        if len(x) % size:
+            shares = jnp.where(jnp.arange(size) >= start + size - len(x), shares, 0)
+        return add(total, rows, shares), None
+
+    return jax.lax.scan(_forgetful(step), total, np.arange(0, len(x), size))[0]
+
+
+def map_chunks(function: Callable[[Array], T], x: Array, size: int) -> T:
+    """function(x) from `size` rows at a time, for a function that treats each row on its own."""
+    if len(x) <= size:
+        return function(x)
+
+    def joined(parts: Array) -> Array:
+        rows = parts.reshape(-1, *parts.shape[2:])
+        repeated = len(rows) - len(x)
+        return jnp.concatenate([rows[:-size], rows[repeated - size :]]) if repeated else rows
+
+    chunk = _forgetful(lambda start: function(jax.lax.dynamic_slice_in_dim(x, start, size)))
+    return jax.tree.map(joined, jax.lax.map(chunk, np.arange(0, len(x), size)))
+
+
+_forgetful = partial(jax.checkpoint, prevent_cse=False)  # or reverse mode would keep every chunk

@@ -1,0 +1,35 @@
+"""Arithmetic that keeps its derivatives right at the edges."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+EPS = float(np.finfo("float64").eps)
+
+
+def ratio(top: Array | float, bottom: Array) -> Array:
+    """top / bottom, and 0 unless the bottom is positive. Masking it twice guards against NaN gradients."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
+def clamp(x: Array, lower: Array, upper: Array) -> Array:
+    """`jnp.clip`, which would halve the derivative at a bound, where the least and the greatest x lie."""
+    return jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
+
+
+def without(array: Array, mask: Array) -> Array:
+    """The array with its masked values set to 0, but with all its derivatives."""
+    return array - stop_gradient(jnp.where(mask, array, 0))
+
+
+def gauss_legendre(breaks: Array, count: int) -> tuple[Array, Array]:
+    """The nodes and weights of the rule with `count` points between each pair of breaks."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    half = jnp.diff(breaks)[:, None] / 2
+    return (breaks[:-1, None] + half * (nodes[None] + 1)).ravel(), (half * weights[None]).ravel()
+
+
+def extremes(values: Array, where: Array) -> tuple[Array, Array]:
+    """The least and the greatest along the first axis, among the entries that count."""
+    return jnp.min(values, 0, where=where, initial=jnp.inf), jnp.max(values, 0, where=where, initial=-jnp.inf)

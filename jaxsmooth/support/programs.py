@@ -1,0 +1,96 @@
+"""Compiled programs: a bound on those that are kept, and a key for the users' functions inside them."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+from jax.tree_util import Partial
+
+# Linux allows a process 65,530 memory maps, and a program holds from ten to a few thousand. Past that
+# limit, compiling is a segmentation fault.
+_MAPS = Path("/proc/self/maps")
+_MOST_MAPS, _LEAST_ROOM = 40_000, 10_000
+_uncleared = 0  # the maps that were left the last time
+
+
+def count_maps() -> int:
+    return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
+
+
+def compiled(*static: str) -> Callable[[Callable], Any]:
+    """`jit` with the named arguments static. Before a new program can use up the maps, the old ones go."""
+
+    def decorate(function: Callable) -> Any:
+        @wraps(function)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            global _uncleared
+            if count_maps() > max(_MOST_MAPS, _uncleared + _LEAST_ROOM):
+                jax.clear_caches()
+                _uncleared = count_maps()
+            return function(*args, **kwargs)
+
+        return jax.jit(traced, static_argnames=static)
+
+    return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class _Snapshot:
+    """A function that equals another only if it traced to the same operations on the same values."""
+
+    function: Callable = dataclasses.field(compare=False)
+    operations: tuple
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def as_partial(function: Callable) -> Partial:
+    return function if isinstance(function, Partial) else Partial(function)
+
+
+def snapshot(function: Partial, *example: Any) -> Partial:
+    """A user's function as an argument of `jit`, keyed by what it computes now on arguments like these.
+
+    `jit` knows a function by its identity, so it would keep the values that it captured at its first
+    call. The arguments that a `Partial` holds are traced, and so are no part of the key.
+    """
+    if isinstance(function.func, _Snapshot):
+        return function
+    # The new lambda gets past JAX's own cache of traces.
+    traced = jax.make_jaxpr(lambda function, *args: function(*args))(function, *example)
+    return Partial(_Snapshot(function.func, _describe(traced)), *function.args, **function.keywords)
+
+
+def _describe(closed: Any) -> tuple:
+    jaxpr = closed.jaxpr
+    inputs = [*jaxpr.constvars, *jaxpr.invars, *(var for step in jaxpr.eqns for var in step.outvars)]
+    places = {var: place for place, var in enumerate(inputs)}
+
+    def operands(variables: list) -> tuple:
+        return tuple(_value(var.val) if isinstance(var, Literal) else places[var] for var in variables)
+
+    def settings(params: Any) -> Any:
+        if isinstance(params, tuple):
+            return tuple(map(settings, params))
+        return _describe(params) if hasattr(params, "consts") else params
+
+    # An inner `jit` keeps its own trace, which is long, and which its identity stands for.
+    def parameters(step: Any) -> Any:
+        return step.params["jaxpr"] if step.primitive.name == "jit" else settings(tuple(step.params.values()))
+
+    steps = tuple((step.primitive, operands(step.invars), parameters(step)) for step in jaxpr.eqns)
+    return steps, operands(jaxpr.outvars), tuple(map(_value, closed.consts))
+
+
+def _value(array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        return object()  # it belongs to one trace, and so equals nothing
+    if jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return jax.typeof(array), np.asarray(array).tobytes()

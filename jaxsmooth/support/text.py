@@ -1,0 +1,35 @@
+"""Numbers and records as text."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsmooth.trees import Several
+
+
+def value_range(values: ArrayLike, style: str = ".4g") -> str:
+    """The one value, or the least and the greatest."""
+    known = np.asarray(values)[~np.isnan(values)]
+    ends = [format(end, style) for end in (known.min(), known.max())] if known.size else ["none"]
+    return " to ".join(dict.fromkeys(ends))
+
+
+def as_call(record: Any) -> str:
+    """The call that builds it, without defaults, and with large arrays given by shape."""
+
+    def show(value: Any) -> str:
+        if isinstance(value, Several):
+            return f"[{', '.join(map(show, value))}]"
+        if not isinstance(value, Array | np.ndarray) or isinstance(value, jax.core.Tracer):
+            return repr(value)
+        if value.size > 4:
+            return f"<array {value.shape}>"
+        return np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:.6g}".format})
+
+    fields = [(f, getattr(record, f.name)) for f in dataclasses.fields(record)]
+    shown = [f"{f.name}={show(v)}" for f, v in fields if v is not None and repr(v) != repr(f.default)]
+    return f"{type(record).__name__}({', '.join(shown)})"

@@ -1,0 +1,1 @@
+"""What users call. Each turns its input into batches for the one pipeline."""
