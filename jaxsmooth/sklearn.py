@@ -62,7 +62,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
         super().set_params(**params)
         for owner, default in {"smoother": DEFAULT, "errors": AR1()}.items():
             if fields := {k.removeprefix(f"{owner}__"): v for k, v in nested.items() if k.startswith(owner)}:
-                setattr(self, owner, replace(getattr(self, owner) or default, **fields))
+                setattr(self, owner, replace(getattr(self, owner) or default, **fields))  # type: ignore[type-var]
         return self
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, sigma: Any = None) -> Self:

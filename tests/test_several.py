@@ -343,7 +343,7 @@ class Dummies(Basis):
         return self.count + 1
 
     def rows(self, x, deriv):
-        return jnp.column_stack([jnp.ones(len(x)), jax.nn.one_hot(x, self.count)])
+        return jnp.column_stack([jnp.ones(len(x)), x[:, None] == np.arange(self.count)[None]])
 
     def coefficients(self, theta):
         return theta[1:]

@@ -147,8 +147,8 @@ class LocalProblem(Problem):
             return defined(self, value, *arrays)
         # A fit that has failed is NaN in the end. On the way it must not take quadratic time.
         value = jnp.where(value > 0, value, jnp.inf)
-        pair = (lambda h, data, f=f: f(data[0], h, *data[1:]) for f in (fast, defined))
-        return with_fast_value(*pair)(value, (self, *arrays))
+        call = with_fast_value(lambda h, a: fast(a[0], h, *a[1:]), lambda h, a: defined(a[0], h, *a[1:]))
+        return call(value, (self, *arrays))
 
 
 @pytree
