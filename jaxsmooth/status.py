@@ -46,7 +46,7 @@ _MESSAGES = {
     Status.OK: "The fit succeeded.",
     Status.BASIS_TOO_SMALL: (
         "The residuals are correlated along x, so the basis is too coarse or the errors are correlated. "
-        "Raise `knots`, or pass errors=AR1()."
+        "Raise `knots`, or pass errors=AR1() to jaxsmooth.fit."
     ),
     Status.NOT_CONVERGED: "An iteration stopped before it settled. Print the fit for a remedy.",
     Status.NO_FINITE_SCORE: (

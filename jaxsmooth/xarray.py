@@ -65,6 +65,8 @@ def _apply(read: Callable, array: Any, dim: str, smoother: Smoother, options: di
     for name, values in given.items():
         if not isinstance(values, xarray.DataArray):
             raise TypeError(f"`{name}` must be a DataArray, not a {type(values).__name__}.")
+        if extra := set(values.dims) - set(array.dims) if name == "sigma" else None:
+            raise ValueError(f"`sigma` has the dimension {extra.pop()!r}. Use only those of {array.dims}.")
     if dim not in (*array.dims, *array.coords) or array[dim].ndim != 1:
         raise ValueError(f"`dim` is {dim!r}. Give one of {array.dims}, or a coordinate along one of them.")
     x, (along,) = _read_x(array[dim].to_numpy()), array[dim].dims

@@ -94,7 +94,7 @@ def test_the_table_in_the_manual(written, verb, cell):
         assert_allclose(found, by_fit(options()), atol=1e-5)
         assert np.abs(found - by_fit({})).max() > 1e-4
     else:
-        with pytest.raises((TypeError, ValueError), match="unexpected keyword" if cell == "–" else cell):
+        with pytest.raises((TypeError, ValueError), match="unexpected keyword" if cell == "–" else cell[4:]):
             VERBS[verb](options())
 
 
@@ -139,3 +139,23 @@ def test_the_regressor_counts_a_column_among_all_its_features():
     assert_allclose(
         model.predict(features), js.fit(X, CURVES[0], errors=js.AR1(length=0.02)).fitted, atol=1e-6
     )
+
+
+def test_one_wild_or_dead_curve_costs_a_robust_pool_no_clean_rows():
+    x = np.linspace(0, 1, 60)
+    curves = np.sin(6 * x) + 0.2 * np.random.default_rng(0).normal(size=(8, 60))
+    curves[:3], curves[3] = 0, 1e37
+    planted = ([4, 5, 5], [30, 5, 59])
+    curves[planted] = -999, 4, 1e37
+    fit = js.fit(x, curves, errors=js.Robust(), shared=True)
+    assert np.array(fit.set_aside)[planted].all()
+    assert np.sum(fit.set_aside) < 8
+    assert np.abs(np.array(fit.fitted)[4:] - np.sin(6 * x)).max() < 0.4
+
+
+def test_an_empty_group_leaves_a_gap_in_the_plot():
+    x = np.tile(np.linspace(0, 1, 20), 2)
+    y = np.r_[np.random.default_rng(0).normal(size=20), np.full(20, np.nan)]
+    with pytest.warns(UserWarning, match="distinct|rows"):
+        lines = js.fit_groups(x, y, np.repeat([0, 1], 20)).plot().get_legend().get_texts()
+    assert len(lines) == 2

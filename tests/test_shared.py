@@ -57,7 +57,7 @@ def test_a_95_percent_band_covers_about_95_percent(case):
     curves = truth + 0.25 * np.random.default_rng(0).normal(size=(200, len(X))) / np.sqrt(W)
     fit = js.fit(x, curves, fixed(case), weights=W)
     if isinstance(case.smoother, js.Regressogram):  # its band is for the mean of each bin
-        truth = js.fit(x, truth, fixed(case), weights=W).fitted
+        truth = np.array(js.fit(x, truth, fixed(case), weights=W).fitted)
     lower, upper = np.array(fit.band(x))
     assert 0.92 < np.mean((lower < truth) & (truth < upper)) < 0.98
 

@@ -75,9 +75,12 @@ class Pooled(Scorable):
         def tallies(curve: Problem) -> tuple:
             design, (least, most) = curve.design, curve.df_limits()
             scale = least * jnp.log(design.mean_weight)
-            return curve.n, curve.distinct_rows, curve.rounding, design.log_weights, scale, least, most
+            return curve.n, curve.distinct_rows, design.log_weights, scale, least, most
 
-        n, distinct, rounding, log_weights, scale, least, most = _sum(tallies, batches)
+        n, distinct, log_weights, scale, least, most = _sum(tallies, batches)
+        rounding = _each(
+            lambda curve: jnp.where(curve.status < FIRST_FAILURE, curve.rounding, jnp.nan), batches
+        )
         ends, good = _each(lambda curve: jnp.stack(curve.frozen().log_span()), batches)
         count, last = jnp.sum(good), batches[-1]
         good = jnp.expand_dims(good, range(1, ends.ndim)) & jnp.isfinite(ends)
@@ -89,7 +92,8 @@ class Pooled(Scorable):
             design=Design.without_rows(n, jnp.exp(scale / jnp.maximum(least, 1)), log_weights),
             status=flag(count == 0, Status.TOO_FEW_X),
             distinct_rows=distinct,
-            rounding=rounding,
+            rounding=count
+            * jnp.nanmedian(stop_gradient(rounding[0])),  # a sum would let one fill value drown all
             noise=last.noise,
             batches=batches,
             count=count,

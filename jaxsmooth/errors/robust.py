@@ -52,7 +52,8 @@ class _Findings(Findings):
     settled: Array
 
     def summary(self) -> list[str]:
-        return [f"set aside {value_range(np.sum(np.asarray(self.kept) < 0.5, axis=-1), ',')} rows"]
+        count = value_range(np.sum(np.asarray(self.kept) < 0.5, axis=-1), ",")
+        return [f"set aside {count} {'row' if count == '1' else 'rows'}"]
 
     def advice(self, status: Status) -> str | None:
         if status != Status.NOT_CONVERGED or np.all(self.settled):
@@ -70,7 +71,7 @@ def _set_aside(batches: Batches, tuning: Tuning) -> tuple:
 
 
 def _settle(batches: Batches, search: Search, criterion: Criterion) -> tuple:
-    """Each batch's problem and findings, under the one scale that they share.
+    """Each batch's problem and findings.
 
     The shares of their weights that the rows keep are exactly 1 for nearly all Gaussian errors. So σ̂, the
     criteria and the bands keep their meaning.
@@ -80,15 +81,13 @@ def _settle(batches: Batches, search: Search, criterion: Criterion) -> tuple:
     def step(shares: Array, batches: Batches, search: Search, criterion: Criterion) -> Array:
         refitted = map_pool(_keeping, batches, by_batch(shares))
         value = choose(*pool(refitted, search), criterion).value
-        errors = ravel_pytree(list(map(partial(_standardized, value), batches, refitted)))[0]
-        known = jnp.isfinite(errors)
-        errors = jnp.where(known, errors, jnp.nan)
-        sizes = jnp.abs(errors - jnp.nanmedian(errors))
-        # Where most rows fit exactly, the median is 0. The floor then spares them their rounding error.
-        floor = jnp.maximum(1e-8 * jnp.nanmax(sizes), batches[0].noise.known + 1e-300)
-        scale = jnp.maximum(_MAD_TO_SD * jnp.nanmedian(sizes), floor)
-        excess = jnp.clip((jnp.where(known, sizes, 0) / scale - _FULL) / (_NONE - _FULL), 0, 1)
-        return jnp.where(known, (1 - excess**2) ** 2, shares)
+        sizes, scales = zip(*map(partial(_sizes, value), batches, refitted), strict=True)
+        sizes, scales = ravel_pytree(sizes)[0], ravel_pytree(scales)[0]
+        if batches[0].status.ndim:  # the pool's scale steadies a short curve, and its own spares a wild one
+            scales = jnp.maximum(scales, _MAD_TO_SD * jnp.nanmedian(sizes))
+        known = jnp.isfinite(sizes)
+        sizes = jnp.where(known, sizes, 0) / jnp.where(known, scales, 1)
+        return jnp.where(known, (1 - jnp.clip((sizes - _FULL) / (_NONE - _FULL), 0, 1) ** 2) ** 2, shares)
 
     def iterate(state: tuple) -> tuple:
         count, shares, last, rate = state
@@ -120,14 +119,22 @@ def _keeping(curve: Problem, shares: Array) -> Problem:
     return reweight(curve, curve.design.weights * shares)
 
 
-def _standardized(value: Array, given: Problem, refitted: Problem) -> Array:
-    """The residuals at the given weights, and NaN for a row that has none."""
-    residuals, leverage = read(_at_rows, refitted, value)
+def _sizes(value: Array, given: Problem, refitted: Problem) -> tuple[Array, Array]:
+    """Each row's standardised residual from the median, or NaN if it has no weight, and its curve's scale."""
+    residuals, leverage, rounding = read(_at_rows, refitted, value)
     weights = given.design.weights
     # A fit chases an outlier of high leverage, which hides it unless its residual is standardised.
     errors = residuals * jnp.sqrt(jnp.where(weights > 0, weights, 1) / (1 + 1e-9 - leverage))
-    return jnp.where(weights > 0, errors, jnp.nan)
+    errors = jnp.where((weights > 0) & jnp.isfinite(errors), errors, jnp.nan)
+    sizes = jnp.abs(errors - jnp.nanmedian(errors, axis=-1, keepdims=True))
+    floor = jnp.maximum(rounding, given.noise.known + 1e-300)
+    scale = jnp.maximum(_MAD_TO_SD * jnp.nanmedian(sizes, axis=-1, keepdims=True), floor)
+    return sizes, jnp.broadcast_to(scale, sizes.shape)
 
 
-def _at_rows(problem: Problem, value: Array) -> tuple[Array, Array]:
-    return problem.y - problem.fitted(value), problem.leverage(value)
+def _at_rows(problem: Problem, value: Array) -> tuple[Array, Array, Array]:
+    """Where most rows fit exactly, the scale needs a floor. Only kept rows set it, and no fill value."""
+    y, weights = problem.y, problem.design.weights
+    spread = jnp.max(jnp.sqrt(weights) * jnp.abs(y - y[jnp.argmax(weights)]), keepdims=True)
+    floor = stop_gradient(1e-9 * spread + jnp.sqrt(problem.rounding))
+    return y - problem.fitted(value), problem.leverage(value), floor

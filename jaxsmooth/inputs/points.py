@@ -46,7 +46,9 @@ def read_new_weights(weights: Any, sigma: Any, known: bool, shape: tuple[int, ..
     if other is not None:
         raise ValueError(f"This fit takes only `{name}` for new observations. The other would be ignored.")
     if known and sigma is None:
-        raise ValueError("The errors were given as `sigma`, so give the new observations' `sigma` too.")
+        raise ValueError(
+            "The errors were given as `sigma`, so call band(…, sigma=) with that of the new rows."
+        )
     array = as_floats(1.0 if given is None else given, name)
     require((array > 0) & (array < np.inf), array, name, "It must be finite and above 0.")
     if array.shape not in ((), shape):

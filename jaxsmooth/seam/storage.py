@@ -10,8 +10,8 @@ from jaxsmooth.support.devices import Split
 
 T = TypeVar("T")
 NO_ROWS = (
-    "A streamed fit keeps no rows, so it has no `fitted`, `residuals`, `leverage`, `cv` or `matrix`. "
-    "Call fit.predict on each chunk's x, or use `gcv`."
+    "A streamed fit keeps no rows, so it has no `fitted`, `residuals`, `weights`, `leverage`, `cv` or "
+    "`matrix`. Call fit.predict on each chunk's x, use `gcv`, and plot an additive fit without `ax`."
 )
 
 

@@ -118,6 +118,8 @@ def _add(model: Model, first: Moments, second: Moments) -> Moments:
 def _read_plan(smoother: Smoother, **options: Any) -> Plan:
     """It refuses what a stream cannot do, before any data are read."""
     require_x64()
+    if reason := getattr(options.get("errors"), "needs_rows", ""):
+        raise ValueError(f"A stream keeps only sums, but {options['errors']!r} {reason}. Use jaxsmooth.fit.")
     plan = read_plan(None, smoother, **options)
     plan.require_one_curve("A stream holds one curve")
     if not isinstance(plan.smoother, BasisSmoother):
@@ -128,8 +130,6 @@ def _read_plan(smoother: Smoother, **options: Any) -> Plan:
     plan.smoother.with_fixed_basis()
     if plan.tuning.criterion is CRITERIA["cv"]:
         raise ValueError('criterion="cv" needs the rows, which a stream does not keep. Use "gcv" or "reml".')
-    if reason := plan.errors.needs_rows:
-        raise ValueError(f"A stream keeps only sums, but {plan.errors!r} {reason}. Use jaxsmooth.fit.")
     return plan
 
 

@@ -100,7 +100,8 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
     live = np.asarray(design.weights) > 0
     x, y = np.asarray(design.x)[live], np.asarray(fit.problem.y)[live]
     fold = _folding(_period(fit, 0), x, ax.xaxis, fit.labels.x_names(1)[0])
-    grid = _grid(fit, fold(x) if len(x) else np.asarray(design.levels))  # a stream keeps only its ends
+    ends = np.asarray(design.levels)  # all that a stream keeps. An empty group has none.
+    grid = _grid(fit, fold(x) if len(x) else np.where(np.isfinite(ends), ends, np.nan))
     along = on_axis(ax.xaxis, grid, fit.labels)
     label = f"{type(fit._own_smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
     (line,) = ax.plot(along, plain.predict(grid, deriv), linewidth=1.8, label=label)
