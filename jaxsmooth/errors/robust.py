@@ -81,8 +81,8 @@ def _settle(batches: Batches, search: Search, criterion: Criterion) -> tuple:
     def step(shares: Array, batches: Batches, search: Search, criterion: Criterion) -> Array:
         refitted = map_pool(_keeping, batches, by_batch(shares))
         value = choose(*pool(refitted, search), criterion).value
-        sizes, scales = zip(*map(partial(_sizes, value), batches, refitted), strict=True)
-        sizes, scales = ravel_pytree(sizes)[0], ravel_pytree(scales)[0]
+        found = zip(*map(partial(_sizes, value), batches, refitted), strict=True)
+        sizes, scales = (ravel_pytree(part)[0] for part in found)
         if batches[0].status.ndim:  # the pool's scale steadies a short curve, and its own spares a wild one
             scales = jnp.maximum(scales, _MAD_TO_SD * jnp.nanmedian(sizes))
         known = jnp.isfinite(sizes)
