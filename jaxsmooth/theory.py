@@ -14,11 +14,10 @@ from jaxsmooth.core.read import read
 from jaxsmooth.dense import kernels
 from jaxsmooth.inputs import arrays
 from jaxsmooth.inputs.points import read_points
-from jaxsmooth.seam import Problem, Smoother, block_size
+from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.local import Windowed
 from jaxsmooth.support.checks import MAX_DEGREE, require, require_count, require_pair, require_x64
-from jaxsmooth.support.loops import map_blocks
-from jaxsmooth.support.numerics import gauss_legendre, ratio
+from jaxsmooth.support.numerics import gauss_legendre
 from jaxsmooth.trees import with_axes
 from jaxsmooth.verbs.fit import fit
 
@@ -136,11 +135,7 @@ def optimal_bandwidth(
 
 
 def _variance(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
-    """Σ lᵢ(x)²/wᵢ. A penalised problem's own variance is the Bayesian one, which is larger."""
-    if not problem.smoother.penalized:
-        return problem.variance(value, x, deriv)
-    inverse = ratio(1.0, problem.design.weights)
-    return map_blocks(lambda t: problem.rows(value, t[None], deriv)[0] ** 2 @ inverse, x, block_size(problem))
+    return problem.sampling_error(value, None).variance(x, deriv)
 
 
 def _require_value(smoother: Smoother) -> None:

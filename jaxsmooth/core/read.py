@@ -21,19 +21,21 @@ def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, bloc
 
 
 @compiled("function", "options")
-def read(function: Callable, problem: Scorable, value: Array, *arrays: Array, options: tuple = ()) -> Any:
-    """function(problem, value, *arrays, *options) for each curve, and NaN where there is no fit.
+def read(
+    function: Callable, problem: Scorable, value: Array, *arrays: Array, options: tuple = (), own: tuple = ()
+) -> Any:
+    """function(problem, value, *own, *arrays, *options) for each curve, and NaN where there is no fit.
 
-    The value's axes broadcast against the batch's. The curves share the arrays.
+    The value's axes broadcast against the batch's. The curves share the arrays, but for `own`.
     """
 
-    def one(problem: Scorable, value: Array) -> Any:
+    def one(problem: Scorable, value: Array, own: tuple) -> Any:
         good = (problem.status < FIRST_FAILURE) & jnp.all(problem.smoother.admits(value))
         # A product, unlike `where`, also makes the derivatives NaN.
         mark = jnp.where(good, 1.0, jnp.nan)
-        return jax.tree.map(lambda result: result * mark, function(problem, value, *arrays, *options))
+        return jax.tree.map(lambda result: result * mark, function(problem, value, *own, *arrays, *options))
 
     value_axes = value.ndim - len(problem.smoother.value_shape)
     ndim = max(problem.status.ndim, value_axes)
     problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
-    return map_curves(one, problem, value)
+    return map_curves(one, problem, value, own)

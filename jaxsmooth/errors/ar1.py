@@ -15,6 +15,7 @@ from jaxsmooth.errors.model import ErrorModel, Findings, Solution, solutions
 from jaxsmooth.inputs.arrays import as_floats, namespace
 from jaxsmooth.seam import Problem, Smoother, block_size
 from jaxsmooth.seam.correlation import Correlation
+from jaxsmooth.seam.problem import with_y
 from jaxsmooth.search import Search
 from jaxsmooth.search.base import TOLERANCE, ranked
 from jaxsmooth.search.criteria import CRITERIA, reml
@@ -126,7 +127,9 @@ def _at_length(curve: Problem, lags: _Lags, length: Array) -> Problem:
     roots = jnp.where(design.weights > 0, jnp.sqrt(jnp.where(design.weights > 0, design.weights, 1)), 0)
     correlation = Correlation(lags.previous, rho, (1 - rho) * (1 + rho), roots)
     log_weights = design.log_weights - jnp.sum(jnp.log(correlation.variance))
-    return curve.correlated(replace(design, correlation=correlation, log_weights=log_weights)).with_y(curve.y)
+    return with_y(
+        curve.correlated(replace(design, correlation=correlation, log_weights=log_weights)), curve.y
+    )
 
 
 def _profile(length: Array, batches: Batches, lags: tuple, search: Search) -> Array:

@@ -63,9 +63,9 @@ class Fit(Views):
         """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
         return replace(self, labels=self.labels.in_days) if self.labels.has_times else self
 
-    def _read(self, function: Callable[..., Any], *arrays: Array, options: tuple = ()) -> Any:
+    def _read(self, function: Callable[..., Any], *arrays: Array, **more: tuple) -> Any:
         checks.require_x64()
-        return read(function, self.problem, self.choice.value, *arrays, options=options)
+        return read(function, self.problem, self.choice.value, *arrays, **more)
 
     def _broadcast(self, leaf: Any) -> Array:
         """A leaf that the curves may share, with the batch's full shape."""
@@ -176,10 +176,10 @@ class Fit(Views):
         """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
         return self._at(_predict, x_new, deriv, options=(deriv,))
 
-    def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, options: tuple) -> Any:
+    def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, **more: tuple) -> Any:
         """Read a function at new points. The shape is the batch's, its own, then that of the points."""
         points, layout, shape = self._points(x_new, deriv)
-        found = self._read(function, points, *rest, options=options)
+        found = self._read(function, points, *rest, **more)
         return jax.tree.map(lambda part: layout.restore(part).reshape(part.shape[:-1] + shape), found)
 
     def _require_single(self, method: str) -> None:
@@ -193,10 +193,10 @@ class Fit(Views):
                 "Smooth more, add data, or pass the known errors as `sigma`."
             )
 
-    def _band_options(self, deriv: int, noise: str) -> bands.Options:
+    def _band_options(self, deriv: int, noise: str) -> tuple[int, bool]:
         checks.require_name(noise, "noise", ("auto", "constant"))
         self._require_sigma2()
-        return bands.Options(deriv, self.method.criterion is not None, noise == "auto")
+        return deriv, noise == "auto"
 
     def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
@@ -218,14 +218,15 @@ class Fit(Views):
         weights: ArrayLike | None = None,
         sigma: ArrayLike | None = None,
     ) -> tuple[Array, Array]:
-        """Lower and upper limits that allow for smoothing bias and for the estimated noise and λ.
+        """Lower and upper limits about the estimate, which allow for its bias and for changing noise.
 
         Args:
             x_new: The points.
             deriv: The order of the derivative.
             level: The coverage.
             kind: `"pointwise"` for the curve at each point, `"simultaneous"` for the whole curve over
-                the range of the data, or `"prediction"` for a new observation.
+                the range of the data, or `"prediction"` for a new observation. For a matrix x, a
+                simultaneous band is for the points given.
             noise: `"auto"` lets the noise change with x, and `"constant"` does not.
             weights: Those of the new observations, for a prediction band. The default is 1.
             sigma: Their s.d. instead, if the fit was given `sigma`.
@@ -240,7 +241,7 @@ class Fit(Views):
         points, _, shape = self._points(x_new, deriv)
         known = self.problem.noise.known and kind == "prediction"
         weights = read_new_weights(weights, sigma, known, shape, len(points))
-        options = (kind, self._band_options(deriv, noise))
+        options = (kind, *self._band_options(deriv, noise))
         return self._at(bands.band, x_new, deriv, weights, level, options=options)
 
     def draws(
@@ -249,7 +250,10 @@ class Fit(Views):
         """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
         checks.require_count(count, "count", 1, checks.MAX_REPEATS, "Draw in parts, each with its own key.")
         self._points(x_new, deriv, draws=count)
-        return self._at(bands.draws, x_new, deriv, key, options=(count, self._band_options(deriv, noise)))
+        options, places = (count, *self._band_options(deriv, noise)), np.arange(self.status.size)
+        return self._at(
+            bands.draws, x_new, deriv, key, options=options, own=(places.reshape(self.status.shape),)
+        )
 
     def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:
         """L, or the rows l(x) at new points, so that the estimate is `matrix @ y`."""

@@ -112,7 +112,8 @@ class GroupFits(Mapping):
 
     def draws(self, key: Array, x_new: ArrayLike, *args: Any, **options: Any) -> Array:
         """Plausible curves for every group. The arguments are those of `Fit.draws`."""
-        return self._with_noise(lambda fits: fits.draws(key, x_new, *args, **options))
+        keys = (jax.random.fold_in(key, part) for part in range(len(self._fits)))
+        return self._with_noise(lambda fits: fits.draws(next(keys), x_new, *args, **options))
 
     def _with_noise(self, read: Callable[[Fit], Any]) -> Any:
         """Results that need σ². A block in which no group has one would raise, so it gives NaN instead."""

@@ -18,6 +18,16 @@ class Correlation(NamedTuple):
         scaled = self.roots * values
         return (scaled - self.rho * scaled[self.previous]) * jax.lax.rsqrt(self.variance)
 
+    def colour(self, normals: Array) -> Array:
+        """The e that has these standardised innovations. Each pass doubles how far back it reaches."""
+
+        def double(_: int, state: tuple) -> tuple:
+            errors, rho, previous = state
+            return errors + rho * errors[previous], rho * rho[previous], previous[previous]
+
+        start = self.variance**0.5 * normals, self.rho, self.previous
+        return jax.lax.fori_loop(0, len(normals).bit_length(), double, start)[0]
+
     def weigh(self, values: Array) -> Array:
         """W values."""
         return jax.linear_transpose(self.whiten, values)(self.whiten(values))[0]

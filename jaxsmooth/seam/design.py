@@ -59,8 +59,9 @@ class Design:
         return jnp.sum(self.correlation.whiten(values) ** 2)
 
     def draw_noise(self, key: Array) -> Array:
-        """Independent errors with σ² = 1."""
+        """Errors with σ² = 1."""
         normals = jax.random.normal(key, self.weights.shape)
+        normals = normals if self.correlation is None else self.correlation.colour(normals)
         return normals / jnp.sqrt(jnp.where(self.weights > 0, self.weights, 1))
 
     def with_weights(self, weights: Array) -> Self:

@@ -3,22 +3,36 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxsmooth.seam.design import Design
 from jaxsmooth.seam.scoring import Scorable, block_size, rounding_of
 from jaxsmooth.status import worst
 from jaxsmooth.support.distinct import count_rows
-from jaxsmooth.support.loops import map_blocks
-from jaxsmooth.support.numerics import EPS
+from jaxsmooth.support.loops import map_blocks, map_chunks
+from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.trees import filled_in, pytree
 
 if TYPE_CHECKING:
     from scipy.interpolate import PPoly
+
+
+P = TypeVar("P", bound="Problem")
+# The Bayesian variance is the mean of the sampling variances at every λ from 0 to the fit's. This one point
+# has the same average over x for a cubic spline, and none of the roughness between knots that no data see.
+ROUGHER = 1 / 3
+
+
+class SamplingError(NamedTuple):
+    """Σ lᵢ(x) εᵢ, at σ² = 1."""
+
+    variance: Callable[[Array, Any], Array]  # of the points and the derivative
+    draw: Callable[[Array, Array, Any], Array]  # of a key and those. One key gives one function at any points
 
 
 class Curve(ABC):
@@ -62,10 +76,6 @@ class Problem(Scorable):
         """The work that depends on y, as a pytree."""
         return None
 
-    def with_y(self, y: Array) -> Self:
-        """The problem whose curve and totals are those of another y."""
-        return replace(self, y=y, response=self.respond(y))
-
     def reweighted(self, design: Design) -> "Problem":
         """What `prepare` gives for the same rows with other weights, but with any knots left in place."""
         return self.smoother.prepare(design)
@@ -90,7 +100,7 @@ class Problem(Scorable):
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         """The rows l(x), shape (k, n). A linear smoother is its own Jacobian."""
-        _, pull_back = jax.vjp(lambda y: self.with_y(y).curve(value)(x, deriv), self.y)
+        _, pull_back = jax.vjp(lambda y: with_y(self, y).curve(value)(x, deriv), self.y)
         indices = jnp.arange(len(x))
         return map_blocks(lambda i: pull_back(jax.nn.one_hot(i, len(x)))[0], indices, block_size(self))
 
@@ -99,23 +109,51 @@ class Problem(Scorable):
         return self.totals(value).df
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
-        """A random function with the `variance`. The same key gives the same function at any points."""
-        return self.with_y(self.design.draw_noise(key)).curve(value)(x, deriv)
+        """For MCMC: a random function with the `variance`. One key gives one function at any points."""
+        return self.sampling_error(value, None).draw(key, x, deriv)
 
-    def debiased(self, value: Array, deriv: int) -> tuple["Problem", Array, Array]:
-        """A problem and value whose curve has less bias and whose variance bounds its error, and their df.
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        """From noise with the variances factors/weights. Correlated noise has no factors."""
+        design, scale = self.design, 1.0 if factors is None else factors
 
-        Smoothing the residuals too (Tukey's twicing) turns L into 2L − L². For a cubic spline that
-        has 5/4 of the df, and nearly the Bayesian variance of L.
-        """
-        residuals = jnp.where(self.design.weights > 0, self.y - self.fitted(value), 0)
-        return self.with_y(self.y + residuals), value, 1.25 * self.curve_df(value)
+        def variance(x: Array, deriv: int) -> Array:
+            if design.correlation is not None:  # for a penalised fit, it is the slope of λ × the `variance`
+                bayesian, slope = jax.jvp(lambda lam: self.variance(lam, x, deriv), (value,), (value,))
+                return jnp.maximum(bayesian + slope, 1e-12 * bayesian)
+            noise = ratio(scale, design.weights)
+            return map_chunks(lambda x: self.rows(value, x, deriv) ** 2 @ noise, x, block_size(self))
+
+        def draw(key: Array, x: Array, deriv: int) -> Array:
+            return with_y(self, jnp.sqrt(scale) * design.draw_noise(key)).curve(value)(x, deriv)
+
+        return SamplingError(variance, draw)
+
+    def debiased(self, value: Array, deriv: int) -> tuple["Problem", Array]:
+        """A problem and a value whose curve has less bias, and whose sampling error is as large as ours and
+        our usual bias together. A smoother without a penalty has none by default."""
+        if not self.smoother.penalized:
+            return self, value
+        # Where the fit is nearly its unpenalised part, its further df are the sum of its eigenvalues over λ.
+        far = stop_gradient(10 * jnp.exp(self.log_span()[1]))
+        if far.ndim:
+            eigenvalues = -(far**2) * jax.grad(lambda lam: self.totals(lam).df)(far)
+        else:
+            eigenvalues = far * (self.totals(far).df - self.df_limits()[0])
+        # Such a fit may have missed a bend, and on few rows a large one. So λ is kept well below that.
+        most = jnp.maximum(0.35 * eigenvalues / (1 + 20 / self.n), 1e-30 * far)
+        lam = ROUGHER * jnp.minimum(value, 1e20 * far)
+        return self, lam / (1 + lam / most)
+
+
+def with_y(problem: P, y: Array) -> P:
+    """The problem whose curve and totals are those of another y."""
+    return replace(problem, y=y, response=problem.respond(y))
 
 
 def reweight(problem: Problem, weights: Array) -> Problem:
     """The whole problem with other weights, which must be 0 wherever its own are."""
     design, y = problem.design.with_weights(weights), problem.y
-    new = problem.reweighted(design).with_y(y)
+    new = with_y(problem.reweighted(design), y)
     distinct = count_rows(design.x, y, weights > 0, design.level_count)
     status, rounding = worst(problem.status, new.status), rounding_of(design.squares(y))
     return replace(new, status=status, distinct_rows=distinct, rounding=rounding, noise=problem.noise)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsmooth.core.read import read
 from jaxsmooth.inputs import arrays
 from jaxsmooth.seam import Design, Problem
+from jaxsmooth.seam.problem import with_y
 from jaxsmooth.smoothers.local import LocalPolynomial
 from jaxsmooth.smoothers.projection import Polynomial, Regressogram
 from jaxsmooth.support.levels import opens_level
@@ -65,13 +66,13 @@ def _bandwidth(problem: Problem, _: Array) -> Array:
     usable = (n > 5) & (kept.level_count >= 5) & (rss > 1e4 * problem.rounding)
     factor = jnp.where(theta24 < 0, 3 / 4, 15 / 8) * _ROUGHNESS
     pilot = (high - low) * (factor * noise / (jnp.abs(theta24) * n)) ** (1 / 7)
-    curvature = LocalPolynomial(degree=3).prepare(kept).with_y(y).curve(pilot)(points, 2) * (high - low) ** 2
+    curvature = with_y(LocalPolynomial(degree=3).prepare(kept), y).curve(pilot)(points, 2) * (high - low) ** 2
     inner = jnp.minimum(points - low, high - points) >= _MARGIN * (high - low) * (1 - 1e-6)
     theta22 = jnp.sum(shares * curvature**2, where=inner)
 
     constant = 4 * (1 / 2 + 2 * math.sqrt(2) - 4 / 3 * math.sqrt(3)) / math.sqrt(2 * math.pi)
     pilot = (high - low) * (constant * (noise / (theta22 * n)) ** 2) ** (1 / 9)
-    line = LocalPolynomial().prepare(kept).with_y(y)
+    line = with_y(LocalPolynomial().prepare(kept), y)
     totals = line.totals(pilot)
     noise = totals.rss / (n - 2 * totals.df + n * shares @ line.variance(pilot, points, 0))
     h = (high - low) * (_ROUGHNESS * noise / (theta22 * n)) ** (1 / 5)
@@ -106,7 +107,7 @@ def _blocked_quartics(design: Design, y: Array, first: Array, n: Array, unit: Ar
         start = first + block * (n // count)
         end = jnp.where(block == count - 1, first + n, start + n // count)
         part = replace(design, weights=_ranked(design, start, end))
-        quartic = Polynomial(max_degree=4).prepare(part).with_y(y)
+        quartic = with_y(Polynomial(max_degree=4).prepare(part), y)
         curve, x = quartic.curve(jnp.array(4.0)), design.x
         products = (curve(x, 2) * unit**2) * (curve(x, 4) * unit**4)
         return jnp.stack([quartic.response.rss, jnp.sum(part.weights * products, where=part.weights > 0) / n])

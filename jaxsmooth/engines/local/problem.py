@@ -16,7 +16,7 @@ from jaxsmooth.engines.local import exact, proxies, sweep, walk
 from jaxsmooth.engines.local.exact import AtRows
 from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
-from jaxsmooth.seam.problem import live_squares
+from jaxsmooth.seam.problem import SamplingError, live_squares, with_y
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_fast_value
@@ -67,7 +67,7 @@ class LocalProblem(Problem):
 
     def fitted(self, value: Array) -> Array:
         def defined(problem: LocalProblem, h: Array) -> Array:
-            return _exact_points(problem, h, problem.design.x, 0, variance=False)
+            return _exact_points(problem, h, problem.design.x, None, 0)
 
         if len(self.level) ** 2 <= _FEW_PAIRS:
             return defined(self, value) + self.response.offset
@@ -80,25 +80,29 @@ class LocalProblem(Problem):
         return exact.at_points(self.design, (self.kernel, self.degree, value), x, deriv, lambda rows: rows)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        return self.at_points(value, x, deriv, variance=True)
+        return self.sampling_error(value, None).variance(x, deriv)
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        scale = jnp.ones_like(self.design.weights) if factors is None else factors
+        return super().sampling_error(value, factors)._replace(variance=partial(self.at_points, value, scale))
+
+    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array]:
         """The next degree that removes the leading bias, at the same bandwidth."""
-        higher = replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2).with_y(self.y)
-        return higher, value, higher.totals(value).df
+        return with_y(replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2), self.y), value
 
-    def at_points(self, value: Array, x: Array, deriv: int, variance: bool) -> Array:
-        """The centred fit at x, or its variance."""
+    def at_points(self, value: Array, factors: Array | None, x: Array, deriv: int) -> Array:
+        """The centred fit at x. Or, given factors on the rows' variances, its variance."""
+        variance = factors is not None
 
-        def fast(problem: LocalProblem, h: Array, x: Array) -> Array:
+        def fast(problem: LocalProblem, h: Array, x: Array, factors: Any) -> Array:
             # The square of a kernel needs more proxies than the kernel.
-            tree = problem._tree(0 * problem.design.x, variance) if variance else problem.response.tree
+            tree = problem._tree(factors, variance) if variance else problem.response.tree
             return _fast_points(tree, h, x, jnp.asarray(len(x)), deriv, variance)
 
-        defined = partial(_exact_points, deriv=deriv, variance=variance)
+        defined = partial(_exact_points, deriv=deriv)
         if len(x) * len(self.level) <= _FEW_PAIRS:
-            return defined(self, value, x)
-        return self._either(fast, defined, value, x)
+            return defined(self, value, x, factors)
+        return self._either(fast, defined, value, x, factors)
 
     def df_limits(self) -> tuple[Array, Array]:
         most = self.design.level_count.astype(float)
@@ -141,7 +145,7 @@ class LocalProblem(Problem):
         points = walk.points_needed(self.kernel, self.degree, variance)
         return proxies.build(design, self.level, y, self.kernel, self.degree, points)
 
-    def _either(self, fast: Callable, defined: Callable, value: Array, *arrays: Array) -> Any:
+    def _either(self, fast: Callable, defined: Callable, value: Array, *arrays: Any) -> Any:
         """The function of (problem, bandwidth, *arrays) that suits the size of the data."""
         if self.is_small:
             return defined(self, value, *arrays)
@@ -157,7 +161,7 @@ class LocalCurve(Curve):
     bandwidth: Array
 
     def __call__(self, x: Array, deriv: int) -> Array:
-        centred = self.problem.at_points(self.bandwidth, x, deriv, variance=False)
+        centred = self.problem.at_points(self.bandwidth, None, x, deriv)
         return centred if deriv else centred + self.problem.response.offset
 
 
@@ -191,9 +195,11 @@ def _exact_totals(problem: LocalProblem, h: Array) -> Array:
     return jnp.stack([weights @ residuals**2, jnp.sum(jnp.where(weights > 0, fit.leverage, 0))])
 
 
-def _exact_points(problem: LocalProblem, h: Array, x: Array, deriv: int, variance: bool) -> Array:
+def _exact_points(problem: LocalProblem, h: Array, x: Array, factors: Array | None, deriv: int) -> Array:
     def use(rows: Array) -> Array:
-        return rows**2 @ ratio(1.0, problem.design.weights) if variance else rows @ _centred(problem)
+        return (
+            rows @ _centred(problem) if factors is None else rows**2 @ ratio(factors, problem.design.weights)
+        )
 
     return exact.at_points(problem.design, (problem.kernel, problem.degree, h), x, deriv, use)
 

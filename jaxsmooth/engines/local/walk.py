@@ -25,7 +25,7 @@ _LOG_ACCURACY = 19.0
 
 class LocalFit(NamedTuple):
     value: Array
-    gain: Array  # the leverage of a unit weight at the target; or Σ lᵢ²/wᵢ where the variance is asked for
+    gain: Array  # the leverage of a unit weight at the target; or for a variance, Σ lᵢ²yᵢ/wᵢ
     size: Array  # the number of coefficients that the window supports
 
 
@@ -164,7 +164,7 @@ def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array
 def _walk(
     tree: Tree, window: Window, mix: Array, route: _Route, active: Array, skip: ArrayLike, variance: bool
 ) -> tuple[Array, Array, Array]:
-    """Σ wKφφᵀ, Σ wKφy and, for a variance, Σ wK²φφᵀ, over the nodes of the route from left to right."""
+    """Σ wKφφᵀ, Σ wKφy and, for a variance, Σ wyK²φφᵀ, over the nodes of the route from left to right."""
     size = len(mix)
     pairs = [(i, j) for i in range(size) for j in range(i + 1)]
     last = jnp.where(active, route.last, -1)
@@ -186,7 +186,8 @@ def _walk(
             newton = seen.basis(x)
             basis = [sum(map(jnp.multiply, mixes[i], newton), newton[i]) for i in range(size)]
             terms = [k * w * basis[i] * basis[j] for i, j in pairs]
-            terms += [k * wy * column for column in basis] + [k * term for term in terms if variance]
+            terms += [k * wy * column for column in basis]
+            terms += [k * k * wy * basis[i] * basis[j] for i, j in pairs if variance]
             return [total + term for total, term in zip(sums, terms, strict=True)], None
 
         # Unrolled, the sums vectorise three times better. High degrees would compile too slowly.

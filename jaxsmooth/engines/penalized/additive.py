@@ -12,8 +12,10 @@ from jax import Array
 from jaxsmooth.engines.bases.basis import Basis, BasisCurve
 from jaxsmooth.engines.bases.stacks import Sum
 from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
+from jaxsmooth.engines.penalized.model import error_along
 from jaxsmooth.engines.penalized.sums import Gram
 from jaxsmooth.seam import Design, Problem, ScanPlan, Totals
+from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.trees import fields_of, pytree, static, take
@@ -128,9 +130,9 @@ class TermProblem(Problem):
         basis, matrix = self._own()
         return self.whole.with_covariance(lambda _, d, v: basis.squares(x, matrix @ d, v, deriv), value)
 
-    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
         basis, matrix = self._own()
-        return basis.evaluate(x, matrix @ self.whole.draw_theta(key, value), deriv)
+        return error_along(basis, matrix @ self.whole.sampling_root(value, factors))
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         basis, matrix = self._own()
@@ -139,9 +141,9 @@ class TermProblem(Problem):
     def curve_df(self, value: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array, Array]:
-        twiced = replace(self, whole=self.whole.debiased(value, deriv)[0])
-        return twiced, value, 1.25 * self.curve_df(value)
+    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
+        whole, its_value = self.whole.debiased(value, deriv)
+        return replace(self, whole=whole), its_value
 
     def totals(self, value: Array) -> Totals:
         return self.whole.totals(value)

@@ -22,10 +22,11 @@ from jax.lax import stop_gradient
 from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.engines.bases.pieces import Pieces, term_integrals
 from jaxsmooth.engines.penalized import band
-from jaxsmooth.engines.penalized.model import Model, Placed, Use
-from jaxsmooth.engines.penalized.spectral import Response, SpectralProblem
+from jaxsmooth.engines.penalized.model import Placed, Use
+from jaxsmooth.engines.penalized.spectral import OnePenalty, Response, SpectralProblem
 from jaxsmooth.engines.penalized.spectrum import Spectrum
 from jaxsmooth.seam import Design, ScanPlan, Totals
+from jaxsmooth.seam.problem import with_y
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.loops import block_length, when
@@ -83,14 +84,14 @@ class BandedProblem(SpectralProblem):
     """To save memory it holds no model, and a spectrum only where the system is not trusted."""
 
     smoother: Any  # a PSpline, which can build the model again
-    model: Model = filled_in()
+    model: OnePenalty = filled_in()
     system: System
     is_frozen: bool = static(default=False)
     is_quick: bool = static(default=False)
 
     def _whole(self) -> SpectralProblem:
         """The usual problem, for derivatives in the data and for whatever needs more than a solve."""
-        return self.smoother.prepare(self.design).with_y(self.y)
+        return with_y(self.smoother.prepare(self.design), self.y)
 
     def _fast(self, compute: Callable[[Self, Array], T], definition: Callable[..., T], value: Array) -> T:
         if self.is_frozen:
@@ -125,7 +126,7 @@ class BandedProblem(SpectralProblem):
     def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
         return self._whole().with_covariance(use, value, *arrays, at_data=at_data)
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Any, Array, Array]:
+    def debiased(self, value: Array, deriv: int) -> tuple[Any, Array]:
         return self._whole().debiased(value, deriv)
 
     def frozen(self) -> Self:
@@ -161,7 +162,7 @@ def banded_problem(placed: Placed, design: Design, y: Array, penalty: Array) -> 
         return spectrum, Response(zeros, zeros, jnp.zeros(()), jnp.zeros(()), zeros)
 
     def diagonalized(smoother: Any, design: Design, y: Array) -> tuple[Spectrum, Response]:
-        whole = smoother.prepare(design).with_y(y).frozen()
+        whole = with_y(smoother.prepare(design), y).frozen()
         return whole.spectrum, whole.response
 
     (leaves, structure), trusted = jax.tree.flatten((fixed, design_fixed, y_fixed)), system.trusted

@@ -21,6 +21,7 @@ from jaxsmooth.engines.penalized.model import BasisProblem, Model, Use
 from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of, root_whitener
 from jaxsmooth.engines.penalized.sums import Gram, Residuals, gram_root, residual_sums
 from jaxsmooth.seam import Design, ScanPlan, Totals
+from jaxsmooth.seam.problem import ROUGHER
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.derivatives import with_derivatives
@@ -262,8 +263,12 @@ class JointProblem(BasisProblem):
         )
         return replace(self, expansion=Expansion(lam, self._totals(lam, whitener), slopes, bends))
 
-    def _penalty_pull(self, value: Array) -> Array:
-        return self.penalties.times(self.lams(value), self.theta(value)[:, None])[:, 0]
+    def _penalty_times(self, value: Array, thetas: Array) -> Array:
+        return self.penalties.times(self.lams(value), thetas)
+
+    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
+        model = replace(self.model, given=ROUGHER * self.model.given)
+        return replace(self, model=model), super().debiased(value, deriv)[1]
 
     def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
         whitener = without(self.exact_whitener(value), (at_data & (jnp.diag(self.gram) == 0))[:, None])

@@ -3,16 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import Basis, BasisCurve
 from jaxsmooth.engines.penalized.sums import Gram, Residuals, rooted_gram
 from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import Status
 from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.loops import block_length, map_blocks, when
@@ -60,7 +62,7 @@ class BasisProblem(Problem):
     def theta(self, value: Array) -> Array: ...
 
     @abstractmethod
-    def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
+    def with_covariance(self, use: Use, value: Array, *arrays: Any, at_data: bool = False) -> Array:
         """use(self, directions, variances, *arrays), where (BᵀWB + P)⁻¹ has those variances along them.
 
         `at_data` leaves out the unknowns whose columns hold only rounding error at the data.
@@ -79,8 +81,8 @@ class BasisProblem(Problem):
         """In the engine's coordinates."""
 
     @abstractmethod
-    def _penalty_pull(self, value: Array) -> Array:
-        """P(λ)θ, in the engine's coordinates."""
+    def _penalty_times(self, value: Array, thetas: Array) -> Array:
+        """P(λ) @ thetas."""
 
     def explain(self, status: Status) -> str:
         """Where the cause of a status lies, to follow its message."""
@@ -117,13 +119,29 @@ class BasisProblem(Problem):
 
         return self.with_covariance(at, value, x)
 
-    def draw_theta(self, key: Array, value: Array) -> Array:
-        """An error in θ, with the covariance (BᵀWB + P)⁻¹."""
-        normals = jax.random.normal(key, (self.basis.size,))
-        return self.with_covariance(lambda _, d, v, normals: d @ (jnp.sqrt(v) * normals), value, normals)
-
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
-        return self.basis.evaluate(x, self.draw_theta(key, value), deriv)
+        normals = jax.random.normal(key, (self.basis.size,))
+        theta = self.with_covariance(lambda _, d, v, normals: d @ (jnp.sqrt(v) * normals), value, normals)
+        return self.basis.evaluate(x, theta, deriv)
+
+    def sampling_root(self, value: Array, factors: Array | None) -> Array:
+        """R with RRᵀ the covariance of θ, which is (BᵀWB + P)⁻¹ BᵀW diag(factors) B (BᵀWB + P)⁻¹."""
+
+        def root(
+            self: BasisProblem, directions: Array, variances: Array, value: Array, factors: Any
+        ) -> Array:
+            whitener, design = directions * jnp.sqrt(variances)[None], self.design
+            filling = jnp.eye(len(whitener)) - whitener.T @ self._penalty_times(
+                value, whitener
+            )  # needs no rows
+            if factors is not None:
+                filling += self.basis.gram(replace(design, weights=design.weights * (factors - 1)), whitener)
+            return whitener @ _square_root(filling)
+
+        return self.with_covariance(root, value, value, factors, at_data=True)
+
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        return error_along(self.basis, self.sampling_root(value, factors))
 
     def rows_of(self, value: Array, functionals: Array) -> Array:
         """The rows l with lᵀy = functionals @ θ, which are those of functionals (BᵀWB + P)⁻¹BᵀW."""
@@ -137,10 +155,24 @@ class BasisProblem(Problem):
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         return self.rows_of(value, self.basis.rows(x, deriv))
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array, Array]:
-        # Twicing needs no rows: by the normal equations, BᵀW times the residuals is P(λ)θ.
-        response = self.response._replace(products=self.response.products + self._penalty_pull(value))
-        return replace(self, response=response), value, 1.25 * self.curve_df(value)
+
+def error_along(basis: Basis, root: Array) -> SamplingError:
+    """The error of a curve whose unknowns have the covariance root @ root.T."""
+    size = root.shape[1]
+    return SamplingError(
+        lambda x, deriv: basis.squares(x, root, jnp.ones(size), deriv),
+        lambda key, x, deriv: basis.evaluate(x, root @ jax.random.normal(key, (size,)), deriv),
+    )
+
+
+def _square_root(matrix: Array) -> Array:
+    """The symmetric one, with its first derivative, for eigenvalues from 0 to about 1."""
+    values, vectors = linalg.eigh(matrix)
+    roots, change = (
+        jnp.sqrt(jnp.maximum(values, 1e-14)),
+        vectors.T @ (matrix - stop_gradient(matrix)) @ vectors,
+    )
+    return vectors @ (jnp.diag(roots) + change / (roots[:, None] + roots[None])) @ vectors.T
 
 
 def _hat_diagonal(problem: BasisProblem, directions: Array, variances: Array) -> Array:

@@ -67,6 +67,7 @@ class Response(NamedTuple):
 
 @pytree
 class SpectralProblem(BasisProblem):
+    model: OnePenalty
     spectrum: Spectrum
     log_det_shift: Array | None = None  # log|XᵀWX| under correlation, less its value without
 
@@ -167,9 +168,8 @@ class SpectralProblem(BasisProblem):
     def theta(self, value: Array) -> Array:
         return self.spectrum.directions @ self._coef(self._finite(value))
 
-    def _penalty_pull(self, value: Array) -> Array:
-        lam = self._finite(value)
-        return lam * (self.spectrum.matrices[1] @ self._coef(lam))
+    def _penalty_times(self, value: Array, thetas: Array) -> Array:
+        return self._finite(value) * (self.model.penalty @ thetas)
 
     def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
         # The directions do not depend on λ, so a grid shares all the work on them.

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jaxsmooth.dense.projection import bin_index
 from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
-from jaxsmooth.seam.problem import left_out, live_squares
+from jaxsmooth.seam.problem import SamplingError, left_out, live_squares, with_y
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree
 
@@ -79,8 +79,12 @@ class BinsProblem(Problem):
         rows = jnp.where(index[:, None] == bins.number[None], self._share(bins)[None], 0)
         return jnp.where(bins.find(index)[1][:, None], rows, jnp.nan)
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
-        return self, value, self.totals(value).df  # each step is unbiased for its bin's mean
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        def variance(x: Array, deriv: int) -> Array:
+            mean = 1 if factors is None else with_y(self, factors).curve(value)(x, 0)
+            return mean * self.variance(value, x, 0)
+
+        return super().sampling_error(value, factors)._replace(variance=variance)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         bins = self._bins(value)

@@ -17,6 +17,7 @@ from jax.lax import stop_gradient
 from jaxsmooth import linalg
 from jaxsmooth.engines.spacing import offset_of
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Totals
+from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.trees import pytree
@@ -123,9 +124,16 @@ class PolynomialProblem(Problem):
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return jnp.sum(self._columns(value, x, deriv) ** 2, 0)
 
-    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array, Array]:
-        degree = jnp.maximum(jnp.minimum(value + 2, self.df_limits()[1] - 1), value)
-        return self, degree, degree + 1.0
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        def variance(x: Array, deriv: int) -> Array:
+            at_x, at_data = self._columns(value, x, deriv), self.basis(_live_x(self.design))
+            weights = self.design.weights * (1 if factors is None else factors)
+            return jnp.sum((at_data * weights[None]) @ at_data.T @ at_x * at_x, axis=0)
+
+        return super().sampling_error(value, factors)._replace(variance=variance)
+
+    def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array]:
+        return self, jnp.maximum(jnp.minimum(value + 2, self.df_limits()[1] - 1), value)
 
     def df_limits(self) -> tuple[Array, Array]:
         return jnp.ones(()), jnp.minimum(self.basis.size, self.design.level_count).astype(float)

@@ -164,13 +164,6 @@ class CorrelatedProblem(StateSpaceProblem):
     def _variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.curve(value).posterior(x, deriv)[1]
 
-    def _draw_noise(self, key: Array) -> Array:
-        _, rho, variance, roots = self._correlation
-        innovations = (roots > 0) * jnp.sqrt(variance) * jax.random.normal(key, rho.shape)
-        steps = jnp.where(roots > 0, rho, 1), innovations
-        _, errors = jax.lax.scan(lambda last, step: (step[0] * last + step[1],) * 2, jnp.zeros(()), steps)
-        return ratio(errors, roots)
-
     @property
     def scan_plan(self) -> ScanPlan:
         return super().scan_plan._replace(totals_block=block_length(self.design.weights.shape[-1] // 4 + 1))

@@ -212,10 +212,16 @@ def from_the_right(rows: Rows, q: Array) -> Message:
     return _sweep(rows, q, entering)[1]
 
 
+def mirror(rows: Rows) -> Rows:
+    following = jnp.concatenate([rows.gaps[1:], jnp.append(rows.gaps[0, 1:], 0)[None]])
+    return flip(rows._replace(gaps=following))
+
+
+def flip(tree: Any) -> Any:
+    return jax.tree.map(jnp.flip, tree)
+
+
 @jax.jit
 def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
     """At each row, the message of the rows before it, as seen in a mirror, and of the rows after it."""
-    gaps = rows.gaps
-    following = jnp.concatenate([gaps[1:], jnp.append(gaps[0, 1:], 0)[None]])
-    mirrored = jax.tree.map(jnp.flip, rows._replace(gaps=following))
-    return jax.tree.map(jnp.flip, from_the_right(mirrored, q)), from_the_right(rows, q)
+    return flip(from_the_right(mirror(rows), q)), from_the_right(rows, q)

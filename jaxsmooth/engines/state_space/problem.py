@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.engines.state_space import kalman, spline
+from jaxsmooth.engines.state_space import kalman, sampling, spline
 from jaxsmooth.engines.state_space.correlated import CorrelatedProblem
 from jaxsmooth.engines.state_space.kalman import Message, Rows
 from jaxsmooth.engines.state_space.sketch import RUN, sketch
 from jaxsmooth.engines.state_space.spline import Frame, NaturalSpline, StateSpaceProblem, chunk_count, fold
 from jaxsmooth.seam import Design, Problem, Smoother
-from jaxsmooth.seam.problem import live_squares
+from jaxsmooth.seam.problem import SamplingError, live_squares
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.loops import when
@@ -29,17 +30,42 @@ class SplineCurve(NaturalSpline):
     before: Message
     after: Message
 
-    def sides(self, x: Array) -> tuple[Message, Message]:
-        """What the data to the left, seen in a mirror, and to the right say about the state at x."""
+    def _beside(self, x: Array) -> list[tuple[Message, Array, Array, Array, tuple]]:
+        """For the row on each side of x: the message beyond it, its weight, y, distance and place."""
         index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
 
-        def side(messages: Message, index: Array, toward: int) -> Message:
-            chunk, step = jnp.divmod(index, len(self.rows.y))
-            message, row = take((messages, self.rows), (step, chunk))
+        def side(messages: Message, index: Array, toward: int) -> tuple:
+            place = jnp.divmod(index, len(self.rows.y))[::-1]
             gap = toward * (x - self.x[index]) / self.frame.width
-            return message.observe(row.weights, row.y)[0].back(gap, self.q)[0]
+            return *take((messages, self.rows.weights, self.rows.y), place), gap, place
 
-        return side(self.before, index - 1, 1), side(self.after, index, -1)
+        return [side(self.before, index - 1, 1), side(self.after, index, -1)]
+
+    def sides(self, x: Array) -> list[Message]:
+        """What the data to the left, seen in a mirror, and to the right say about the state at x."""
+        return [message.observe(w, y)[0].back(gap, self.q)[0] for message, w, y, gap, _ in self._beside(x)]
+
+    def sampling_variance(self, noise: Array, x: Array, deriv: int) -> Array:
+        """Of the height or the slope, where each row's y has this variance."""
+        rows, inside = self.rows._replace(y=noise), self.frame.inside(x)
+        before = kalman.flip(sampling.from_the_right(kalman.mirror(rows), self.q, kalman.flip(self.before)))
+        after, beside = sampling.from_the_right(rows, self.q, self.after), self._beside(inside)
+
+        def total(means: list[tuple]) -> Array:
+            left, right = (
+                message._replace(m=m, v=v).observe(weight, y)[0].back(gap, self.q)[0]
+                for (message, weight, _, gap, _), (m, v, y) in zip(beside, means, strict=True)
+            )
+            state = right.join(left.mirrored())
+            return jnp.sum(
+                state.v / self.frame.width if deriv else state.height((x - inside) / self.frame.width)[0]
+            )
+
+        gains = jax.grad(total)([(jnp.zeros_like(x),) * 3] * 2)  # the fit is linear in those means
+        parts = zip(gains, (before, after), (side[-1] for side in beside), strict=True)
+        return sum(
+            sampling.covariance(g[:2], take(own, at), g[:2]) + g[2] ** 2 * noise[at] for g, own, at in parts
+        )  # type: ignore[return-value]
 
     def __call__(self, x: Array, deriv: int) -> Array:
         frame, inside = self.frame, self.frame.inside(x)
@@ -110,6 +136,14 @@ class SplineProblem(StateSpaceProblem):
         left, right = self.curve(value).sides(inside)
         state = right.join(left.mirrored())
         return 1 / state.c if deriv else state.height((x - inside) / self.frame.width)[1]
+
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        def variance(x: Array, deriv: int) -> Array:
+            spline.require_variance(deriv)
+            noise = ratio(1.0 if factors is None else factors, self.design.weights)
+            return self.curve(value).sampling_variance(self._fold(noise), x, deriv)
+
+        return super().sampling_error(value, factors)._replace(variance=variance)
 
     def correlated(self, design: Design) -> Problem:
         return CorrelatedProblem(**fields_of(self, StateSpaceProblem, design=design))

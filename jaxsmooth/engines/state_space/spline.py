@@ -16,6 +16,7 @@ from jax.lax import stop_gradient
 from jaxsmooth.engines.bases.export import to_ppoly
 from jaxsmooth.engines.state_space.wiener import draw_path
 from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
+from jaxsmooth.seam.problem import with_y
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.support.numerics import clamp
 from jaxsmooth.trees import pytree
@@ -83,6 +84,14 @@ class NaturalSpline(Curve):
 _evaluate = jax.jit(lambda curve, x, deriv: curve(x, deriv), static_argnums=2)
 
 
+def require_variance(deriv: int) -> None:
+    if deriv > 1:
+        raise ValueError(
+            "The smoothing spline's second derivative has no standard error or band: its model gives it an "
+            "infinite variance, and it is 0 at the ends. Use PSpline(degree=5, order=3), or deriv=0 or 1."
+        )
+
+
 @pytree
 class StateSpaceProblem(Problem):
     frame: Frame
@@ -134,19 +143,12 @@ class StateSpaceProblem(Problem):
         return values.T.ravel()[: len(self.design.weights)]
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        if deriv > 1:
-            raise ValueError(
-                "The smoothing spline's second derivative has no standard error, because its model gives it "
-                "infinite variance. Use PSpline(degree=5, order=3), or deriv=0 or 1."
-            )
+        require_variance(deriv)
         return self._variance(value, x, deriv) / self.frame.weight / self.frame.width ** (2 * deriv)
 
     @abstractmethod
     def _variance(self, value: Array, x: Array, deriv: int) -> Array:
         """In the filter's units."""
-
-    def _draw_noise(self, key: Array) -> Array:
-        return self.design.draw_noise(key)
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         """A draw from the prior, less the fit to noisy data on it: the simulation smoother."""
@@ -161,7 +163,7 @@ class StateSpaceProblem(Problem):
         if deriv != 1:  # beyond the data it runs straight on
             beyond = (x - inside) / frame.width
             truth = truth + beyond * path(1)[1] if deriv == 0 else jnp.where(x == inside, truth, 0)
-        fit = self.with_y(size * heights + self._draw_noise(noise_key)).curve(value)
+        fit = with_y(self, size * heights + self.design.draw_noise(noise_key)).curve(value)
         return size * truth / frame.width**deriv - fit(x, deriv)
 
     def df_limits(self) -> tuple[Array, Array]:
