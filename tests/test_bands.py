@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -16,11 +17,11 @@ def process_sd(x_new, deriv, lam):
     """The posterior s.d. of an integrated Wiener process with a flat prior on lines, at σ = 1."""
 
     def covariance(s, t):
-        least = jax.numpy.minimum(s, t)
-        return least**2 * (3 * jax.numpy.maximum(s, t) - least) / 6 / lam
+        least = jnp.minimum(s, t)
+        return least**2 * (3 * jnp.maximum(s, t) - least) / 6 / lam
 
-    prior = np.asarray(jax.numpy.vectorize(covariance)(X[:, None], X[None]))
-    across = jax.numpy.vectorize(jax.grad(covariance) if deriv else covariance)(x_new[:, None], X[None])
+    prior = np.asarray(jnp.vectorize(covariance)(X[:, None], X[None]))
+    across = jnp.vectorize(jax.grad(covariance) if deriv else covariance)(x_new[:, None], X[None])
     line = np.vander(X, 2)
     system = np.block([[prior + np.diag(1 / W), line], [line.T, np.zeros((2, 2))]])
     sides = np.hstack([across, np.tile([1, 0], (len(x_new), 1)) if deriv else np.vander(x_new, 2)])
@@ -34,14 +35,73 @@ def test_the_smoothing_splines_se_is_the_posterior_sd_of_its_process(deriv):
     assert_allclose(fit.se(GRID, deriv), np.sqrt(fit.sigma2) * process_sd(GRID, deriv, 1e-3), rtol=1e-8)
 
 
-def test_a_band_is_the_t_interval_around_the_twiced_fit():
-    fit = js.fit(X, Y, js.PSpline(lam=1e-3), weights=W)
-    centre = fit.matrix(GRID) @ (Y + fit.residuals)
+def test_a_band_follows_its_definition():
+    fit = js.fit(X, Y, js.LocalPolynomial(bandwidth=0.1), weights=W)
+    rows = np.array(js.fit(X, Y, js.LocalPolynomial(degree=2, bandwidth=0.1), weights=W).matrix(GRID))
+    estimate = np.array(fit.predict(GRID))
+    variance = fit.sigma2 * rows**2 @ (1 / W) + (rows @ Y - estimate) ** 2 / 2
     t = stats.t.ppf(0.9, len(X) - fit.df)
     lower, upper = fit.band(GRID, level=0.8, noise="constant")
-    assert_allclose([lower, upper], [centre - t * fit.se(GRID), centre + t * fit.se(GRID)], atol=1e-5)
+    assert_allclose([lower, upper], [estimate - t * variance**0.5, estimate + t * variance**0.5], atol=1e-6)
     lower, upper = fit.band(GRID, level=0.8, kind="prediction", noise="constant", weights=GRID)
-    assert_allclose(upper - lower, 2 * t * np.sqrt(fit.se(GRID) ** 2 + fit.sigma2 / GRID), rtol=1e-4)
+    assert_allclose(upper - lower, 2 * t * np.sqrt(variance + fit.sigma2 / GRID), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "smoother"),
+    [
+        (np.random.default_rng(0).uniform(size=9000), js.SmoothingSpline(lam=1e-3)),
+        (np.repeat(10.0 ** np.arange(-6, 1), 4), js.SmoothingSpline(lam=1e-14)),
+        (np.random.default_rng(0).uniform(size=9000), js.LocalPolynomial(bandwidth=0.02)),
+    ],
+    ids=["a spline in chunks", "doses", "a kernel's tree"],
+)
+def test_the_sampling_variance_on_large_or_uneven_designs(x, smoother):
+    problem, points = js.fit(x, np.sin(6 * x), smoother).problem, np.geomspace(2e-6, 1.1, 256)
+    factors, weights = 1 + 5 * problem.design.x, np.array(problem.design.weights)
+    value = jnp.array(getattr(smoother, smoother.tuned))
+
+    @jax.jit
+    def both(problem):
+        return problem.rows(value, points, 0), problem.sampling_error(value, factors).variance(points, 0)
+
+    rows, variance = both(problem)
+    assert_allclose(variance, rows**2 @ (factors * (weights > 0)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("smoother", [js.SmoothingSpline(lam=1e-4), js.PSpline(lam=1e-4)], ids=repr)
+def test_the_sampling_error_under_correlation(smoother):
+    fit = js.fit(X, Y, smoother, weights=W, errors=js.AR1(length=0.05))
+    rows = np.array(fit.matrix(GRID)) / np.sqrt(W)
+    expected = np.diag(rows @ np.exp(-np.abs(X[:, None] - X) / 0.05) @ rows.T)
+
+    @jax.jit
+    def found(problem, value):
+        error = problem.sampling_error(value, None)
+        draws = jax.lax.map(lambda key: error.draw(key, GRID, 0), jax.random.split(KEY, 2000))
+        return error.variance(GRID, 0), draws.var(axis=0)
+
+    variance, drawn = found(fit.problem, fit.choice.value)
+    assert_allclose(variance, expected, rtol=1e-6)
+    assert_allclose(drawn, expected, rtol=0.12)
+
+
+@pytest.mark.parametrize(
+    "smoother", [js.SmoothingSpline(), js.PSpline(knots=8), js.LocalPolynomial(bandwidth=0.1)], ids=repr
+)
+def test_gradients_of_a_band_match_finite_differences(smoother):
+    rng = np.random.default_rng(0)
+    data = X, np.sin(6 * X) + (Y - np.sin(6 * X)) * np.exp(3 * X - 2), W
+    directions = rng.normal(size=(3, len(X))) * np.array([[0.01], [1], [1]])
+
+    @jax.jit
+    @jax.value_and_grad
+    def upper(steps):
+        x, y, weights = jnp.array(data) + steps[:, None] * directions
+        return js.fit(x, y, smoother, weights=weights).band(GRID, kind="simultaneous")[1].sum()
+
+    differences = [(upper(step)[0] - upper(-step)[0]) / 2e-5 for step in 1e-5 * np.eye(3)]
+    assert_allclose(upper(np.zeros(3))[1], differences, rtol=1e-4)
 
 
 def test_a_simultaneous_band_does_not_depend_on_the_points():
@@ -51,15 +111,29 @@ def test_a_simultaneous_band_does_not_depend_on_the_points():
     assert np.all(np.diff(many, axis=0) > 1.3 * np.diff(fit.band(GRID, noise="constant"), axis=0))
 
 
-def test_bands_cover_under_rising_noise():
-    rng = np.random.default_rng(0)
-    x = np.linspace(0, 1, 200)
-    hits = []
-    for _ in range(60):
-        y = np.sin(2 * np.pi * x) + 0.05 * (1 + 9 * x) * rng.normal(size=200)
-        lower, upper = np.array(js.fit(x, y, js.PSpline()).band(x))
-        hits.append((lower < np.sin(2 * np.pi * x)) & (np.sin(2 * np.pi * x) < upper))
-    assert all(0.9 < third.mean() < 0.99 for third in np.array_split(np.array(hits), 3, axis=1))
+@pytest.mark.parametrize("sd", [0.3, 0.05 * (1 + 9 * np.linspace(0, 1, 200))], ids=["even", "rising"])
+def test_bands_are_neither_too_narrow_nor_too_wide(sd):
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 200)
+    truth = np.sin(2 * np.pi * x)
+    curves, new = truth + sd * rng.normal(size=(2, 300, 200))
+    fit = js.fit(x, curves)
+
+    def covered(values, kind):
+        lower, upper = np.array(fit.band(x, kind=kind))
+        return (lower < values) & (values < upper)
+
+    assert all(third.mean() > 0.93 for third in np.array_split(covered(truth, "pointwise"), 3, 1))
+    assert all(0.94 < third.mean() < 0.98 for third in np.array_split(covered(new, "prediction"), 3, 1))
+    assert covered(truth, "simultaneous").all(axis=1).mean() > 0.93
+    # No band about the estimate beats the one that knows its mean squared error.
+    best = 2 * 1.96 * np.sqrt(np.mean((np.array(fit.fitted) - truth) ** 2, axis=0))
+    assert 1 < np.mean(np.diff(fit.band(x), axis=0)) / best.mean() < 1.25
+
+
+def test_rows_without_data_leave_a_band_alone():
+    x, y = np.linspace(0, 1, 10), np.sin(np.arange(10))
+    padded = js.fit(np.append(x, np.zeros(2000)), np.append(y, np.full(2000, np.nan)))
+    assert_allclose(padded.band(GRID), js.fit(x, y).band(GRID), atol=1e-6)
 
 
 def test_the_noise_is_nearly_constant_unless_it_changes():

@@ -50,7 +50,9 @@ def test_groups_have_every_result_of_a_single_fit():
         if callable(expected):
             own, expected = (method(*calls.get(name, ())) for method in (own, expected))
         assert_allclose(own, expected, rtol=1e-7, err_msg=name)
-        if name != "matrix":
+        if name == "draws":  # the groups draw independently, so each has a key of its own
+            assert fits.draws(key, points).shape == (len(fits), *expected.shape)
+        elif name != "matrix":
             every = getattr(fits, name)(*calls[name]) if name in calls else getattr(fits, name)
             every = np.stack(every, axis=1) if name == "band" else np.asarray(every)
             assert_allclose(every[rows if len(every) == len(X) else 1], expected, rtol=1e-7, err_msg=name)

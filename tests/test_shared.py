@@ -52,14 +52,33 @@ def test_standard_errors_follow_their_definition(case):
     assert_allclose(fit.se(x), np.sqrt(fit.sigma2 * variance), rtol=1e-8)
 
 
-def test_a_95_percent_band_covers_about_95_percent(case):
+def test_sampling_errors_follow_their_definition(case):
+    x, points = case.inputs(X), case.inputs(X_NEW)
+    fit = js.fit(x, Y, fixed(case), weights=W)
+    factors = np.linspace(0.1, 4, len(fit.problem.y))
+
+    @jax.jit
+    def found(problem, value):
+        error = problem.sampling_error(value, factors)
+        draws = jax.lax.map(lambda key: error.draw(key, points, 0), jax.random.split(jax.random.key(0), 2000))
+        return error.variance(points, 0), draws.var(axis=0)
+
+    variance, drawn = found(fit.problem, fit.choice.value)
+    expected = fit.matrix(points) ** 2 @ (fit.layout.restore(factors) / W)
+    assert_allclose(variance, expected, rtol=1e-7)
+    assert_allclose(drawn, expected, rtol=0.12)
+
+
+def test_a_95_percent_band_covers_without_waste(case, tuned):
     x, truth = case.inputs(X), np.sin(6 * X)
     curves = truth + 0.25 * np.random.default_rng(0).normal(size=(200, len(X))) / np.sqrt(W)
-    fit = js.fit(x, curves, fixed(case), weights=W)
+    fit = js.fit(x, curves, tuned.smoother, weights=W)
     if isinstance(case.smoother, js.Regressogram):  # its band is for the mean of each bin
-        truth = np.array(js.fit(x, truth, fixed(case), weights=W).fitted)
+        truth = np.array(js.fit(x, truth, tuned.smoother, weights=W).fitted)
     lower, upper = np.array(fit.band(x))
-    assert 0.92 < np.mean((lower < truth) & (truth < upper)) < 0.98
+    assert np.mean((lower < truth) & (truth < upper)) > 0.92
+    errors = np.sqrt(np.mean((np.array(fit.fitted) - truth) ** 2, axis=0))
+    assert np.mean(upper - lower) < 1.5 * 2 * 1.96 * errors.mean()
 
 
 def test_cv_is_real_leave_one_out(case):

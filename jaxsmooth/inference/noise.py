@@ -30,7 +30,8 @@ class NoiseFunction(NamedTuple):
     margins: Array  # further factors, by which a 95% interval allows for the error in those
 
     def at(self, x: Array, factors: Array) -> Array:
-        return jax.vmap(jnp.interp)(x.reshape(len(x), -1).T, self.middles, factors).prod(axis=0)
+        variables = x.reshape(len(x), -1).T[: len(factors)]  # none, for constant noise
+        return jax.vmap(jnp.interp)(variables, self.middles, factors).prod(axis=0)
 
 
 def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[NoiseFunction, Array | None]:
