@@ -37,7 +37,7 @@ def test_the_smoothing_splines_se_is_the_posterior_sd_of_its_process(deriv):
 
 def test_a_band_follows_its_definition():
     fit = js.fit(X, Y, js.LocalPolynomial(bandwidth=0.1), weights=W)
-    rows = np.array(js.fit(X, Y, js.LocalPolynomial(degree=2, bandwidth=0.1), weights=W).matrix(GRID))
+    rows = np.array(js.fit(X, Y, js.LocalPolynomial(degree=2, bandwidth=0.12), weights=W).matrix(GRID))
     estimate = np.array(fit.predict(GRID))
     variance = fit.sigma2 * rows**2 @ (1 / W) + (rows @ Y - estimate) ** 2 / 2
     t = stats.t.ppf(0.9, len(X) - fit.df)

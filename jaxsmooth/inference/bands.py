@@ -84,8 +84,9 @@ def band(
     if kind != "simultaneous":
         critical = _critical_value(_crossing_chance, 1 - level, error.freedom, 0.0)
     elif x.ndim == 1:
-        # Rice's count, for an error with df equally strong frequencies.
-        crossings = jnp.maximum(error.df - 1, 0) * math.sqrt((2 * deriv + 1) / (2 * deriv + 3))
+        # Rice's count, for an error with df equally strong frequencies and one more for the ends.
+        frequencies = jnp.clip(2 * (error.df - 1), 0, error.df + 1)  # a single df has one shape
+        crossings = frequencies * math.sqrt((2 * deriv + 1) / (2 * deriv + 3))
         critical = _critical_value(_crossing_chance, 1 - level, error.freedom, crossings)
     else:
         keys, block = jax.random.split(jax.random.key(0), _MAXIMA), block_length(8 * len(x))

@@ -87,8 +87,9 @@ class LocalProblem(Problem):
         return super().sampling_error(value, factors)._replace(variance=partial(self.at_points, value, scale))
 
     def debiased(self, value: Array, deriv: int) -> tuple[Problem, Array]:
-        """The next degree that removes the leading bias, at the same bandwidth."""
-        return with_y(replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2), self.y), value
+        """The next degree that removes the leading bias, at the wider bandwidth that it can afford."""
+        higher = replace(self, degree=self.degree + 2 - (self.degree - deriv) % 2)
+        return with_y(higher, self.y), 1.2 * value
 
     def at_points(self, value: Array, factors: Array | None, x: Array, deriv: int) -> Array:
         """The centred fit at x. Or, given factors on the rows' variances, its variance."""
