@@ -130,6 +130,19 @@ def test_bands_are_neither_too_narrow_nor_too_wide(sd):
     assert 1 < np.mean(np.diff(fit.band(x), axis=0)) / best.mean() < 1.25
 
 
+def test_a_band_opens_where_the_curve_swings_between_doses():
+    x = np.repeat([0, 0.01, 0.1, 1, 10, 100], 4)
+    fit = js.fit(x, x / (1 + x) + 0.05 * np.random.default_rng(0).normal(size=24))
+    lower, upper = np.array(fit.band([50, 100]))
+    assert fit.predict(50) < 0 < 50 / 51 < upper[0]
+    assert upper[1] - lower[1] < 0.2
+
+
+def test_five_clean_points_get_a_usable_band():
+    lower, upper = js.fit([1, 2, 3, 4, 5], [1, 3, 4, 4.4, 4.5]).band(3)
+    assert 0.1 < upper - lower < 1
+
+
 def test_rows_without_data_leave_a_band_alone():
     x, y = np.linspace(0, 1, 10), np.sin(np.arange(10))
     padded = js.fit(np.append(x, np.zeros(2000)), np.append(y, np.full(2000, np.nan)))

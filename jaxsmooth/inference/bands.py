@@ -58,13 +58,30 @@ def _error(problem: Problem, value: Array, x: Array, deriv: Deriv, varying: bool
     bias = math.sqrt(0.5) * (debiased.curve(its_value)(x, deriv) - estimate)
     sampling = debiased.sampling_error(its_value, factors)
 
+    variance, bend = sigma2 * sampling.variance(x, deriv) + bias**2, jnp.zeros_like(estimate)
+    if problem.smoother.penalized and x.ndim == 1 and deriv == 0 and problem.design.x.size:
+        # No row vouches for a bend inside a gap. The posterior variance bounds the doubt about it.
+        room, bend = sigma2 * problem.variance(value, x, 0) - variance, _bend(problem, value, x)
+        bend *= jax.lax.rsqrt(1 + ratio(bend**2, jnp.maximum(room, 1e-9 * variance)))
+
     def draw(key: Array) -> Array:
         noise_key, bias_key = jax.random.split(key)
-        return jnp.sqrt(sigma2) * sampling.draw(noise_key, x, deriv) + bias * jax.random.normal(bias_key)
+        shifts = jax.random.normal(bias_key, (2,)) @ jnp.stack([bias, bend])
+        return jnp.sqrt(sigma2) * sampling.draw(noise_key, x, deriv) + shifts
 
-    variance = sigma2 * sampling.variance(x, deriv) + bias**2
     new_variance = sigma2 * noise.at(x, noise.factors * noise.margins)
-    return _Error(estimate, variance, draw, new_variance, freedom, debiased.curve_df(its_value))
+    # A search that ends at its roughest fit leaves a tenth of the rows free. On a handful, t would explode.
+    freedom = jnp.maximum(freedom, jnp.minimum(1.5, 20 * freedom / problem.n))
+    return _Error(estimate, variance + bend**2, draw, new_variance, freedom, debiased.curve_df(its_value))
+
+
+def _bend(problem: Problem, value: Array, x: Array) -> Array:
+    """The curve's distance from its chord between the data on either side of each point."""
+    design = problem.design.with_all_levels()
+    after = jnp.searchsorted(design.levels, x)
+    left, right = design.levels[jnp.clip(jnp.stack([after - 1, after]), 0, design.level_count - 1)]
+    low, middle, high = problem.curve(value)(jnp.concatenate([left, x, right]), 0).reshape(3, -1)
+    return jnp.where(left < right, middle - low - (high - low) * ratio(x - left, right - left), 0)
 
 
 def band(

@@ -131,18 +131,20 @@ class Problem(Scorable):
     def debiased(self, value: Array, deriv: int) -> tuple["Problem", Array]:
         """A problem and a value whose curve has less bias, and whose sampling error is as large as ours and
         our usual bias together. A smoother without a penalty has none by default."""
-        if not self.smoother.penalized:
-            return self, value
-        # Where the fit is nearly its unpenalised part, its further df are the sum of its eigenvalues over λ.
-        far = stop_gradient(10 * jnp.exp(self.log_span()[1]))
-        if far.ndim:
-            eigenvalues = -(far**2) * jax.grad(lambda lam: self.totals(lam).df)(far)
-        else:
-            eigenvalues = far * (self.totals(far).df - self.df_limits()[0])
-        # Such a fit may have missed a bend, and on few rows a large one. So λ is kept well below that.
-        most = jnp.maximum(0.35 * eigenvalues / (1 + 20 / self.n), 1e-30 * far)
-        lam = ROUGHER * jnp.minimum(value, 1e20 * far)
-        return self, lam / (1 + lam / most)
+        return self, rougher(self, value, 0.35) if self.smoother.penalized else value
+
+
+def rougher(problem: Problem, value: Array, share: float) -> Array:
+    """A lower λ. A fit that is nearly its unpenalised part may have missed a bend, and on few rows a large
+    one. So it is also under this share of the sum of the eigenvalues, near which the first bend enters."""
+    far = stop_gradient(10 * jnp.exp(problem.log_span()[1]))  # the further df there are that sum over λ
+    if far.ndim:
+        eigenvalues = -(far**2) * jax.grad(lambda lam: problem.totals(lam).df)(far)
+    else:
+        eigenvalues = far * (problem.totals(far).df - problem.df_limits()[0])
+    most = jnp.maximum(share * eigenvalues / (1 + 20 / problem.n), 1e-30 * far)
+    lam = ROUGHER * jnp.minimum(value, 1e20 * far)
+    return lam / (1 + lam / most)
 
 
 def with_y(problem: P, y: Array) -> P:

@@ -15,7 +15,7 @@ from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
 from jaxsmooth.engines.penalized.model import error_along
 from jaxsmooth.engines.penalized.sums import Gram
 from jaxsmooth.seam import Design, Problem, ScanPlan, Totals
-from jaxsmooth.seam.problem import SamplingError
+from jaxsmooth.seam.problem import SamplingError, rougher
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.trees import fields_of, pytree, static, take
@@ -142,8 +142,9 @@ class TermProblem(Problem):
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
 
     def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
-        whole, its_value = self.whole.debiased(value, deriv)
-        return replace(self, whole=whole), its_value
+        whole, lams = self.whole.debiased(value, deriv)
+        # A weak term is often shrunk to a line, whose band would pinch where it crosses 0.
+        return replace(self, whole=whole), rougher(self.whole, value, 0.03) if lams.size else lams
 
     def totals(self, value: Array) -> Totals:
         return self.whole.totals(value)
