@@ -117,9 +117,6 @@ class Problem(Scorable):
         design, scale = self.design, 1.0 if factors is None else factors
 
         def variance(x: Array, deriv: int) -> Array:
-            if design.correlation is not None:  # for a penalised fit, it is the slope of λ × the `variance`
-                bayesian, slope = jax.jvp(lambda lam: self.variance(lam, x, deriv), (value,), (value,))
-                return jnp.maximum(bayesian + slope, 1e-12 * bayesian)
             noise = ratio(scale, design.weights)
             return map_chunks(lambda x: self.rows(value, x, deriv) ** 2 @ noise, x, block_size(self))
 

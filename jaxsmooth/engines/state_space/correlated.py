@@ -1,8 +1,7 @@
-"""The smoothing spline under AR(1) errors, in O(n).
+"""The smoothing spline under AR(1) errors, in O(n), from the filters in `pairs`. Its x has no ties.
 
-A whitened observation involves the heights at both ends of a gap. So each gap is summarised as
-`kalman` summarises a chunk, and the summaries are joined in sequence. The posterior inside a gap then
-follows from seven equations in four unknowns: the state at its left end, and the noise over it.
+The posterior inside a gap follows from seven equations in four unknowns: the state at its left end, and
+the noise over it.
 """
 
 from typing import Any, NamedTuple
@@ -11,45 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines.state_space.kalman import Covariance, Message, Summary, filled, step_back
+from jaxsmooth.engines.state_space import pairs
+from jaxsmooth.engines.state_space.kalman import Message, flip
+from jaxsmooth.engines.state_space.pairs import Gaps
 from jaxsmooth.engines.state_space.spline import NaturalSpline, StateSpaceProblem
 from jaxsmooth.engines.state_space.wiener import POWERS
-from jaxsmooth.seam import ScanPlan
 from jaxsmooth.seam.correlation import Correlation
-from jaxsmooth.support.loops import block_length
+from jaxsmooth.seam.problem import SamplingError
+from jaxsmooth.support.loops import block_length, map_chunks
 from jaxsmooth.support.numerics import ratio
-from jaxsmooth.trees import pytree, select, take
+from jaxsmooth.trees import pytree, take
 
 
-class Gaps(NamedTuple):
-    """Each row's gap from the previous one, with the term weight × (f − rho × f₀ − target)² across it."""
-
-    width: Array
-    weight: Array
-    rho: Array
-    target: Array
-
-
-def _sweep(gaps: Gaps, q: Array, reverse: bool) -> tuple[tuple[Message, Array, Array], Message]:
-    """The message, penalised RSS and log-determinant of all gaps, and the message entering each."""
-
-    def step(state: tuple, gap: Gaps) -> tuple[tuple, Message]:
-        ff, fg, gg, det = Covariance().after(gap.width, q)
-        growth = 1 + gap.weight * ff
-        weight, seen = gap.weight / growth, 1 - gap.rho
-        noise = Covariance(ff / growth, fg / growth, gg / growth + weight * det, det / growth)
-        empty = Summary((), (), noise, Message(), 0.0)
-        summary, du, dm = empty.add(weight, (seen, gap.width, 0.0), gap.target)
-
-        def mean(on_f: Any, on_g: Any, gain: Array) -> tuple:
-            on_f, on_g = on_f - gain * seen, on_g - gain * gap.width
-            return on_f, on_g - on_f * du, gain * gap.target + on_f * dm
-
-        summary = summary._replace(f=mean(1, gap.width, weight * ff), g=mean(0, 1, weight * fg))
-        stepped, entering = step_back(state, (summary, jnp.log(growth)))
-        return select(gap.width > 0, stepped, state), entering
-
-    return jax.lax.scan(step, filled((Message(), 0.0, 0.0), q), gaps, reverse=reverse)
+class Whitened(NamedTuple):
+    line: Array  # as in `Response`
+    residuals: Array
+    gaps: Gaps  # folded
 
 
 @pytree
@@ -110,7 +86,8 @@ class CorrelatedCurve(NaturalSpline):
 
     def __call__(self, x: Array, deriv: int) -> Array:
         line: Any = [self.line[0] + self.line[1] * self.frame.centred(x), self.line[1], 0.0][deriv]
-        return (line + self.posterior(x, deriv)[0]) / self.frame.width**deriv
+        mean = map_chunks(lambda x: self.posterior(x, deriv)[0], x, block_length(64))
+        return (line + mean) / self.frame.width**deriv
 
 
 @pytree
@@ -123,33 +100,33 @@ class CorrelatedProblem(StateSpaceProblem):
     def _q(self, lam: Array) -> Array:
         return super()._q(lam + 1e-6 * jnp.exp(self.span[0]))  # df is then within 1e-9 of its limit
 
-    def _parts(self, mirrored: bool = False) -> tuple[Gaps, Array, Array]:
-        """The gaps, each row's weight and its residual."""
+    def respond(self, y: Array) -> Any:
+        line, residuals = super().respond(y)
+        return Whitened(line, residuals, self._gaps(self._unfold(residuals), mirrored=False))
+
+    def _gaps(self, y: Array, mirrored: bool) -> Gaps:
+        """The first row has a term of its own, across no width. In a mirror, that is the last row's."""
         previous, rho, variance, roots = self._correlation
-        x, y = self.frame.inside(self.design.x), self._unfold(self.response.residuals)
+        x = self.frame.inside(self.design.x)
         near, far = (previous, ...) if mirrored else (..., previous)
-        rho = rho * ratio(roots[far], roots[near])
-        weights = self.design.weights / self.frame.weight
-        widths = (x - x[previous]) / self.frame.width
-        gaps = Gaps(widths, weights[near] / variance, rho, y[near] - rho * y[far])
-        return gaps, weights, y
+        rho, widths = rho * ratio(roots[far], roots[near]), (x - x[previous]) / self.frame.width
+        weights = self.design.weights[near] / self.frame.weight / variance
+        weights = jnp.where(widths > 0, weights, 0) if mirrored else weights
+        return Gaps(*map(self._fold, (widths, weights, rho, y[near] - rho * y[far])))
 
     def _filter(self, q: Array) -> tuple[Array, Array]:
-        gaps, weights, y = self._parts()
-        (message, squares, log_det), _ = _sweep(gaps, q, reverse=True)
-        first = jnp.argmax(weights > 0)
-        message, rest = message.observe(weights[first], y[first])
-        return squares + rest, log_det + jnp.log(message.a * message.c)
+        return pairs.likelihood(self.response.gaps, q)
 
     def curve(self, value: Array) -> CorrelatedCurve:
-        q, previous = self._q(value), self._correlation.previous
-        gaps, weights, y = self._parts()
-        earlier = _sweep(self._parts(mirrored=True)[0], q, reverse=False)[1]
+        q, previous, (line, y, gaps) = self._q(value), self._correlation.previous, self.response
+        y, weights = self._unfold(y), self.design.weights / self.frame.weight
+        # One loop serves both directions, so that the filter compiles once.
+        both = jax.tree.map(lambda *sides: jnp.stack(sides), gaps, flip(self._gaps(y, mirrored=True)))
+        messages = jax.lax.map(lambda gaps: pairs.from_the_right(gaps, q), both)
+        gaps, right, earlier = jax.tree.map(self._unfold, (gaps, take(messages, 0), flip(take(messages, 1))))
         left = earlier.observe(weights[previous], y[previous])[0].mirrored()
         # Each row has the x of the last live row up to it.
         x = self.design.x[jax.lax.cummax(jnp.where(weights > 0, jnp.arange(len(y)), jnp.argmax(weights > 0)))]
-        right = _sweep(gaps, q, reverse=True)[1]
-        line = self.response.line
         return CorrelatedCurve(frame=self.frame, line=line, q=q, x=x, gaps=gaps, left=left, right=right)
 
     def leverage(self, value: Array) -> Array:
@@ -164,6 +141,9 @@ class CorrelatedProblem(StateSpaceProblem):
     def _variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.curve(value).posterior(x, deriv)[1]
 
-    @property
-    def scan_plan(self) -> ScanPlan:
-        return super().scan_plan._replace(totals_block=block_length(self.design.weights.shape[-1] // 4 + 1))
+    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
+        def variance(x: Array, deriv: int) -> Array:  # it is the slope in λ of λ × the Bayesian variance
+            bayesian, slope = jax.jvp(lambda lam: self.variance(lam, x, deriv), (value,), (value,))
+            return jnp.maximum(bayesian + slope, 1e-12 * bayesian)
+
+        return super().sampling_error(value, factors)._replace(variance=variance)

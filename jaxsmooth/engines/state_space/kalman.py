@@ -126,6 +126,9 @@ class Summary(NamedTuple):
         return self._replace(message=message, squares=self.squares + rest), du, dm
 
 
+EMPTY = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Covariance(), Message(), 0.0)
+
+
 class Product(NamedTuple):
     """A product of many factors above 1. A logarithm of each would cost as much as the filter."""
 
@@ -163,25 +166,27 @@ def _summarize(rows: Rows, q: Array) -> tuple[Summary, Product]:
         )
         return (chunk, determinant.times(growth)), None
 
-    start = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Covariance(), Message(), 0.0), Product()
-    return jax.lax.scan(step, filled(start, rows.gaps[0]), rows)[0]
+    return jax.lax.scan(step, filled((EMPTY, Product()), rows.gaps[0]), rows)[0]
 
 
-def step_back(state: tuple, item: tuple[Summary, Array]) -> tuple[tuple, Message]:
-    """Carry a message, penalised RSS and log-determinant across a chunk, given with its log-determinant."""
-    (entering, squares, log_det), (chunk, own_log_det) = state, item
+def across(chunk: Summary, entering: Message) -> tuple[Summary, Array]:
+    """The chunk with a message about its last state added, and that message's factor of the determinant."""
     (a, u, m, c, v), growth = entering.blur(chunk.noise)
     f, g = chunk.f, chunk.g
     chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
-    chunk, _, _ = chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)
-    return (chunk.message, squares + chunk.squares, log_det + (own_log_det + jnp.log(growth))), entering
+    return chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)[0], growth
 
 
-def _join_chunks(rows: Rows, q: Array) -> tuple[tuple[Message, Array, Array], Message]:
+def join_chunks(chunks: Summary, determinants: Product) -> tuple[tuple[Message, Array, Array], Message]:
     """The message, penalised RSS and log-determinant of all the rows, and the message entering each chunk."""
-    chunks, determinants = _summarize(rows, q)
-    start = filled((Message(), 0.0, 0.0), q)
-    return jax.lax.scan(step_back, start, (chunks, determinants.log()), reverse=True)
+
+    def step(state: tuple, item: tuple[Summary, Array]) -> tuple[tuple, Message]:
+        (entering, squares, log_det), own_log_det = state, item[1]
+        chunk, growth = across(item[0], entering)
+        return (chunk.message, squares + chunk.squares, log_det + (own_log_det + jnp.log(growth))), entering
+
+    start = filled((Message(), 0.0, 0.0), chunks.squares[0])
+    return jax.lax.scan(step, start, (chunks, determinants.log()), reverse=True)
 
 
 def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
@@ -200,7 +205,7 @@ def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Arra
 def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     """The penalised RSS, and log|I + WK| + log|Xᵀ(W⁻¹ + K)⁻¹X| for the process's covariance K."""
     if rows.y.shape[1] > 1:
-        (message, squares, log_det), _ = _join_chunks(rows, q)
+        (message, squares, log_det), _ = join_chunks(*_summarize(rows, q))
     else:
         (message, squares, determinant), _ = _sweep(Rows(*map(jnp.ravel, rows)), q, filled(Message(), q))
         log_det = determinant.log()
@@ -208,7 +213,7 @@ def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
 
 
 def from_the_right(rows: Rows, q: Array) -> Message:
-    entering = _join_chunks(rows, q)[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0])
+    entering = join_chunks(*_summarize(rows, q))[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0])
     return _sweep(rows, q, entering)[1]
 
 
