@@ -6,6 +6,8 @@ jax.config.update("jax_enable_x64", True)
 
 from jaxsmooth import basis, datasets, dense, penalty, theory, xarray
 from jaxsmooth.errors.ar1 import AR1
+from jaxsmooth.errors.model import Independent
+from jaxsmooth.errors.neighbours import Neighbours
 from jaxsmooth.errors.robust import Robust
 from jaxsmooth.inference.posterior import Prior
 from jaxsmooth.results.fit import Fit
@@ -33,6 +35,6 @@ __all__ = ["compare", "fit", "fit_groups", "fit_stream", "plugin_bandwidth", "sa
 __all__ += ["Fit", "GroupFits", "Posterior", "Status", "Sums"]
 __all__ += ["AdaptiveSpline", "Additive", "Linear", "PSpline", "Penalized", "SmoothingSpline", "Tensor"]
 __all__ += ["LocalAverage", "LocalPolynomial", "NadarayaWatson", "Polynomial", "Regressogram"]
-__all__ += ["AR1", "Descent", "Grid", "Prior", "Robust"]
+__all__ += ["AR1", "Descent", "Grid", "Independent", "Neighbours", "Prior", "Robust"]
 __all__ += ["aicc", "cv", "df", "gcv", "gcv_taylor", "prepare", "reml", "rss"]
 __all__ += ["basis", "datasets", "dense", "penalty", "theory", "xarray"]

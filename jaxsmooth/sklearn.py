@@ -111,6 +111,8 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
 
 def _renumbered(errors: Any, columns: list[int]) -> Any:
     """The error model, with any `column` counted among the features that are used."""
+    if isinstance(errors, list | tuple):
+        return [_renumbered(model, columns) for model in errors]
     if (column := getattr(errors, "column", None)) is None:
         return errors
     if column not in columns:

@@ -72,8 +72,8 @@ _MESSAGES = {
     Status.BAD_RANK: "`rank` is not the rank of `penalty`. Correct it, or leave it out to have it estimated.",
     Status.BAD_PENALTY: "`penalty` must be finite, symmetric and positive semi-definite. Build it as EᵀE.",
     Status.BAD_VALUE: "A smoothing parameter is NaN or out of range. Give a valid one, or None to tune it.",
-    Status.TIED_X: "Under AR1, rows with the same x have the same error. Average them, or drop `errors`.",
-    Status.BAD_RHO: "AR1's `rho` must lie in [0, 1). Correct it, or leave it out to have it chosen.",
+    Status.TIED_X: "Under AR1 with no `floor`, rows at one time have the same error. Leave `floor` out.",
+    Status.BAD_RHO: "A setting of `errors`, such as `rho`, is out of range. Correct it, or leave it out.",
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
     Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",
 }

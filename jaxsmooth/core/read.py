@@ -1,13 +1,16 @@
 """Any function of one curve's problem and value, for each curve of a batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.seam import Scorable, block_size
+from jaxsmooth.seam import Problem, Scorable, block_size
+from jaxsmooth.seam.either import on_own_side
+from jaxsmooth.seam.problem import each_row
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.loops import map_batch
 from jaxsmooth.support.programs import compiled
@@ -17,7 +20,9 @@ from jaxsmooth.trees import with_axes
 def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, block: int | None = None) -> Any:
     """function(problem, *args) for each curve, where it lies. The arguments have the batch's axes too."""
     block, split = block_size(problem) if block is None else max(block, 1), problem.design.storage.curve_split
-    return map_batch(function, problem.status.ndim, problem, *args, block=block, split=split)
+    return map_batch(
+        partial(on_own_side, function), problem.status.ndim, problem, *args, block=block, split=split
+    )
 
 
 @compiled("function", "options")
@@ -39,3 +44,8 @@ def read(
     ndim = max(problem.status.ndim, value_axes)
     problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
     return map_curves(one, problem, value, own)
+
+
+def at_rows(problem: Problem, value: Array, name: str) -> Array:
+    """The problem's `fitted` or `leverage`."""
+    return each_row(getattr(type(problem), name), problem, value)

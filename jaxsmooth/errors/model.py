@@ -1,25 +1,31 @@
 """The interface of an error model, and the model of independent errors."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from jax import Array
 
 from jaxsmooth.core.pooling import Batches
 from jaxsmooth.core.tuning import Tuning
+from jaxsmooth.errors.averages import Averages
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Choice
 from jaxsmooth.status import Status
 from jaxsmooth.support.text import as_call
-from jaxsmooth.trees import pytree
+from jaxsmooth.trees import map_fields, pytree
+
+T = TypeVar("T")
 
 
 @pytree
 class Findings:
     """What a fit learned about its errors. Its arrays have the batch's axes."""
 
-    errors: "ErrorModel | None" = None  # the model, with its estimates filled in
+    errors: Any = None  # the model, with its estimates filled in
     kept: Array | None = None  # (n,): the share of its weight that each row kept, if any could lose some
+    averages: Averages | None = None  # the given rows, if the problem may hold their means
+    weighed_correlation: ClassVar[bool] = False  # if not, the summary looks for it in the residuals
 
     def summary(self) -> list[str]:
         """Lines for the fit's summary."""
@@ -34,6 +40,10 @@ class Solution(NamedTuple):
     problem: Problem
     choice: Choice
     findings: Findings = Findings()
+    known_fitted: Array | None = None  # if the error model has read the fitted values already
+
+
+Adjusted = tuple[tuple[Problem, Findings], ...]
 
 
 class ErrorModel(ABC):
@@ -48,7 +58,10 @@ class ErrorModel(ABC):
 
     @abstractmethod
     def solve(self, batches: Batches, tuning: Tuning) -> list[Solution]:
-        """From the problems under independent errors, to each batch's own problem and its value."""
+        """From the problems under independent errors, to each batch's own problem and its value.
+
+        A field with an entry for each row arrives as a tuple, with the rows of each batch.
+        """
 
     def stages(self) -> list["ErrorModel"]:
         """The models under which a basis is refined in turn, ending with this one."""
@@ -60,13 +73,24 @@ class ErrorModel(ABC):
 
 @pytree
 class Independent(ErrorModel):
+    """Independent errors: the textbook fit, which the default may depart from."""
+
     needs_rows = ""
 
     def solve(self, batches: Batches, tuning: Tuning) -> list[Solution]:
         return [Solution(*tuned) for tuned in tuning.choose(batches)]
 
 
-def solutions(tuning: Tuning, found: tuple[tuple[Problem, Findings], ...]) -> list[Solution]:
+def solutions(tuning: Tuning, found: Adjusted) -> list[Solution]:
     """Choose the value for problems that an error model has changed."""
     batches, findings = zip(*found, strict=True)
     return [Solution(*tuned, own) for tuned, own in zip(tuning.choose(batches), findings, strict=True)]
+
+
+def map_columns(function: Callable[[str, Any], Any], errors: T) -> T:
+    """Replace each field that has an entry for each row with function(name, values)."""
+    if isinstance(errors, tuple):
+        return type(errors)(map_columns(function, model) for model in errors)  # type: ignore[return-value]
+    return errors and map_fields(
+        lambda name, values, ndim: function(name, values) if ndim else values, errors
+    )

@@ -39,7 +39,7 @@ class Robust(ErrorModel):
     """
 
     def solve(self, batches: Batches, tuning: Tuning) -> list[Solution]:
-        return solutions(tuning, _set_aside(batches, tuning))
+        return solutions(tuning, set_aside(batches, tuning))
 
     def stages(self) -> list[ErrorModel]:
         # On too coarse a basis a real peak would be set aside, and then nothing would ask for a finer one.
@@ -65,7 +65,7 @@ class _Findings(Findings):
 
 
 @compiled()
-def _set_aside(batches: Batches, tuning: Tuning) -> tuple:
+def set_aside(batches: Batches, tuning: Tuning) -> tuple:
     block = min(block_size(batches[0]), searches_at_once(batches[0], tuning.search, tuning.criterion))
     return tuning.map_pools(partial(_settle, criterion=tuning.criterion), batches, block=block)
 

@@ -1,5 +1,6 @@
 """Arguments as float64 arrays of known shape: NumPy where they can be inspected, JAX where traced."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -27,6 +28,11 @@ def stays_on_device(tree: Any) -> bool:
 def namespace(tree: Any) -> ModuleType:
     """NumPy where it can serve: each new shape costs JAX a compilation, even for a slice."""
     return jnp if stays_on_device(tree) else np
+
+
+def may_hold(test: Callable[..., Any], *arrays: Any) -> bool:
+    """Whether test(*arrays) is true anywhere, or cannot be seen. If not, a program need not be compiled."""
+    return stays_on_device(arrays) or bool(np.any(test(*jax.tree.map(np.asarray, arrays))))
 
 
 def as_floats(values: Any, name: str) -> Any:

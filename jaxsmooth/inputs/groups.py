@@ -26,14 +26,14 @@ from jaxsmooth.trees import per_row
 _SPARE_ROWS = 2**16
 
 
-def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
+def read_labels(groups: Any, n: int, name: str = "groups") -> tuple[list, np.ndarray]:
     """The distinct labels, sorted if they can be, and each row's index among them, or −1 if it has none."""
     if is_traced(groups):
         raise TypeError("`groups` is traced, but it decides the shapes. Close over it, as a NumPy array.")
     # NumPy would turn a list that mixes text with numbers or NaN into text, and tuples into columns.
     array = np.fromiter(groups, object) if isinstance(groups, list | tuple) else as_exact(groups)
     if array.shape not in [(n,), (n, 1)]:
-        raise ValueError(f"`groups` has shape {array.shape}, but `x` has {n} rows. Give one label for each.")
+        raise ValueError(f"`{name}` has shape {array.shape}, but `x` has {n} rows. Give one label for each.")
     known, array = ~np.ma.getmaskarray(array).ravel(), np.asarray(array).ravel()
     codes = np.full(n, -1)
     if array.dtype == object:
@@ -47,7 +47,7 @@ def read_labels(groups: Any, n: int) -> tuple[list, np.ndarray]:
         distinct, codes[known] = np.unique(array[known], return_inverse=True)
         labels = list(distinct) if array.dtype.kind in "mM" else distinct.tolist()
     if not labels:
-        raise ValueError("Every label in `groups` is missing. Give each row the label of its group.")
+        raise ValueError(f"Every label in `{name}` is missing. Give each row the label of its group.")
     return labels, codes
 
 
@@ -63,6 +63,9 @@ def label_key(label: Any) -> Any:
 class Block:
     members: np.ndarray  # (groups,): the index of each one's label
     rows: np.ndarray  # (slots, width): its rows of the table, then −1. Spare slots repeat the last group
+
+    def rows_of(self, column: Any) -> Any:
+        return column.reshape(-1)[self.rows]
 
 
 def blocks(codes: np.ndarray, whole: bool) -> Iterator[Block]:

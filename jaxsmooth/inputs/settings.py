@@ -19,7 +19,9 @@ def in_days(labels: Labels | None, smoother: Any, search: Any = None, errors: An
     if not isinstance(smoother, Smoother) or not (labels is None or labels.has_times):
         return smoother, search, errors
     columns = () if labels is None else labels.x
-    if dataclasses.is_dataclass(errors):
+    if isinstance(errors, list | tuple):
+        errors = [in_days(labels, smoother, None, model)[2] for model in errors]
+    elif dataclasses.is_dataclass(errors):
         errors = _each_variable(errors, iter(columns[getattr(errors, "column", None) or 0 :]))
     if dataclasses.is_dataclass(search):
         first, unit = next(iter(columns), None), metadata(smoother, "unit").get(smoother.tuned)

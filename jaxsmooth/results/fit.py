@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.core.read import read
+from jaxsmooth.core.read import at_rows, read
+from jaxsmooth.errors import averages
 from jaxsmooth.errors.model import Findings
 from jaxsmooth.inference import bands
 from jaxsmooth.inputs.alignment import require_aligned
@@ -23,7 +24,7 @@ from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
 from jaxsmooth.results.text import summary
 from jaxsmooth.results.views import Views
 from jaxsmooth.seam import Problem, Smoother
-from jaxsmooth.seam.problem import each_row
+from jaxsmooth.seam.either import on_own_side
 from jaxsmooth.search import Choice, Method, Path, criteria
 from jaxsmooth.status import Status
 from jaxsmooth.support import checks
@@ -57,6 +58,7 @@ class Fit(Views):
     method: Method = static()
     findings: Findings = Findings()
     labels: Labels = static(default=UNLABELLED)
+    known_fitted: Array | None = None  # at the core's rows
 
     @property
     def in_days(self) -> "Fit":
@@ -66,6 +68,19 @@ class Fit(Views):
     def _read(self, function: Callable[..., Any], *arrays: Array, **more: tuple) -> Any:
         checks.require_x64()
         return read(function, self.problem, self.choice.value, *arrays, **more)
+
+    @property
+    def _given(self) -> tuple[Array, Array]:
+        """y and the weights at the core's rows, where the problem may hold their means instead."""
+        rows = self.findings.averages
+        return (self.problem.y, self.problem.design.weights) if rows is None else (rows.y, rows.weights)
+
+    def _read_columns(self, function: Callable[..., Any], *arrays: Array, options: tuple) -> Array:
+        """Read entries of L, whose last axis runs over the data, for the rows as they were given."""
+        own = (self.findings.averages,)
+        return self.layout.restore(
+            self._read(_columns, *arrays, options=(function, options), own=own), unknown=0
+        )
 
     def _broadcast(self, leaf: Any) -> Array:
         """A leaf that the curves may share, with the batch's full shape."""
@@ -100,17 +115,19 @@ class Fit(Views):
     @property
     def n(self) -> Array:
         """The number of observations with positive weight."""
-        return self._broadcast(self.problem.n)
+        if (rows := self.findings.averages) is None:
+            return self._broadcast(self.problem.n)
+        return self._broadcast(namespace(rows).asarray(rows.weights).astype(bool).sum(axis=-1))
 
     @property
     def errors(self) -> Any:
-        """The model of the errors, with AR1's `rho` and `length` filled in. None if they are independent."""
+        """The model of the errors, with its estimates filled in. None if they were assumed independent."""
         return jax.tree.map(self._broadcast, self.findings.errors)
 
     @property
     def weights(self) -> Array:
         """Each row's weight in the fit: 0 if it is missing, and less than was given if `Robust` doubts it."""
-        return self._broadcast(self.layout.restore(self.problem.design.weights, unknown=0))
+        return self._broadcast(self.layout.restore(self._given[1], unknown=0))
 
     @property
     def set_aside(self) -> Array:
@@ -127,8 +144,6 @@ class Fit(Views):
     """Σ wᵢ(yᵢ − ŷᵢ)²."""
     sigma2 = _score(criteria.sigma2)
     """RSS / (n − df), the noise variance at weight 1."""
-    cv = _score(criteria.cv)
-    """The sum of squared leave-one-out residuals."""
     gcv = _score(criteria.gcv)
     """RSS / (1 − df/n)²."""
     aicc = _score(criteria.aicc)
@@ -137,22 +152,29 @@ class Fit(Views):
     """−2 × the restricted log-likelihood of a penalised smoother."""
 
     @lazy
+    def cv(self) -> Array:
+        """The sum of squared leave-one-out residuals. Rows that share their error are left out together."""
+        rows = self.findings.averages
+        return self._read(criteria.cv) if rows is None else self._read(averages.cv, own=(rows,))
+
+    @lazy
     def fitted(self) -> Array:
         """ŷ in the caller's row order. A missing row gets the prediction at its x."""
-        return self.layout.restore(self._read(_at_rows, options=("fitted",)))
+        known = self.known_fitted
+        return self.layout.restore(self._read(at_rows, options=("fitted",)) if known is None else known)
 
     @lazy
     def residuals(self) -> Array:
         """y − ŷ."""
         observed = self.layout.observed
-        y = self.layout.restore(self.problem.y) if observed is None else observed
+        y = self.layout.restore(self._given[0]) if observed is None else observed
         xp = namespace((y, self.fitted))
         return jax.device_put(xp.subtract(xp.broadcast_to(y, self.fitted.shape), self.fitted))
 
     @lazy
     def leverage(self) -> Array:
         """The diagonal of L, which is 0 for a missing row."""
-        return self.layout.restore(self._read(_at_rows, options=("leverage",)), unknown=0)
+        return self._read_columns(at_rows, options=("leverage",))
 
     @lazy
     def coef(self) -> Array:
@@ -261,18 +283,16 @@ class Fit(Views):
         if x_new is None:
             check_deriv(deriv, self._own_smoother)
             checks.require_matrix_size(self.status.size * size, size)
-            rows = self.layout.restore(self._read(_own_rows, options=(size, deriv)), axis=-2)
-            return self.layout.restore(rows, unknown=0)
+            return self.layout.restore(self._read_columns(_own_rows, options=(size, deriv)), axis=-2)
         points, layout, shape = self._points(x_new, deriv)
         checks.require_matrix_size(self.status.size * layout.size, size)
-        rows = self._read(type(self.problem).rows, points[: layout.size], options=(deriv,))
-        rows = self.layout.restore(layout.restore(rows, axis=-2), unknown=0)
-        return rows.reshape(*self.status.shape, *shape, size)
+        rows = self._read_columns(type(self.problem).rows, points[: layout.size], options=(deriv,))
+        return layout.restore(rows, axis=-2).reshape(*self.status.shape, *shape, size)
 
     def to_scipy(self) -> Any:
         """A spline as a `scipy.interpolate.PPoly` with the same values, for integrals and roots."""
         self._require_single("to_scipy")
-        return self.problem.curve(self.choice.value).to_scipy()
+        return on_own_side(lambda problem: problem.curve(self.choice.value).to_scipy(), self.problem)
 
     def __getitem__(self, index: int | str) -> "Fit":
         """One curve of a batch, by its place along the first axis or by the name of its column."""
@@ -290,8 +310,10 @@ class Fit(Views):
         return summary(self)
 
 
-def _at_rows(problem: Problem, value: Array, name: str) -> Array:
-    return each_row(getattr(type(problem), name), problem, value)
+def _columns(problem: Problem, value: Array, rows: averages.Averages | None, *rest: Any) -> Array:
+    *arrays, function, options = rest
+    columns = function(problem, value, *arrays, *options)
+    return columns if rows is None else rows.spread(columns)
 
 
 def _coef(problem: Problem, value: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsmooth.errors.model import map_columns
 from jaxsmooth.inputs.arrays import is_traced, namespace
 from jaxsmooth.inputs.groups import Block, label_key, trimmed
 from jaxsmooth.results.fit import Fit, lazy
@@ -40,7 +41,8 @@ class GroupFits(Mapping):
             raise KeyError(label)
         part, slot = self._places[label_key(label)]
         fit, size = self._fits[part][slot], int(np.count_nonzero(self._blocks[part].rows[slot] >= 0))
-        return replace(fit, layout=trimmed(fit.layout, size))
+        errors = map_columns(lambda _, column: column[:size], fit.findings.errors)
+        return replace(fit, layout=trimmed(fit.layout, size), findings=replace(fit.findings, errors=errors))
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(GroupFits, name):  # its property has raised: let that error through
@@ -80,7 +82,8 @@ class GroupFits(Mapping):
         return jax.device_put(xp.concatenate([*flat, xp.array([unlabelled])])[source])
 
     value = _of_each("choice.value")
-    smoother, errors, coef, n = map(_of_each, ("smoother", "errors", "coef", "n"))
+    smoother, coef, n = map(_of_each, ("smoother", "coef", "n"))
+    errors = property(lambda self: self._by_label(lambda fits: map_columns(lambda *_: None, fits.errors)))
     status, converged, at_bound = map(_of_each, ("status", "converged", "at_bound"))
     df, rss, sigma2, cv, gcv, aicc, reml = map(_of_each, ("df", "rss", "sigma2", "cv", "gcv", "aicc", "reml"))
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
@@ -79,9 +78,8 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
             raise TypeError(f"Entry {i} of `fits` is not the Fit of one curve. From a batch, pick fit[i].")
         if not np.array_equal(_observations(fit), _observations(listed[0])):
             raise ValueError(
-                f"Fits 0 and {i} (n = {listed[0].n} and {fit.n}) differ in y, weights, missing rows or "
-                "correlation, so their scores do not compare. "
-                "Drop incomplete rows first, and fit the rest alike."
+                f"Fits 0 and {i} (n = {listed[0].n} and {fit.n}) differ in y, weights or missing rows, so "
+                "their scores do not compare. Drop incomplete rows first, and fit the rest alike."
             )
     described = (f"{type(fit.smoother).__name__}, {fit.method}" for fit in listed)
     names = fits if isinstance(fits, Mapping) else described
@@ -90,6 +88,6 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
 
 
 def _observations(fit: Fit) -> np.ndarray:
-    """y and the weights of the rows that count, in an order of their own, and the errors' parameters."""
-    y, weights = np.asarray(fit.layout.restore(fit.problem.y, unknown=0)), np.asarray(fit.weights)
-    return np.append(np.sort((y + 1j * weights)[weights > 0]), jax.tree.leaves(fit.errors))
+    """y and the weights of the rows that count, in an order of their own."""
+    y, weights = np.asarray(fit.layout.restore(fit._given[0], unknown=0)), np.asarray(fit.weights)
+    return np.sort((y + 1j * weights)[weights > 0])

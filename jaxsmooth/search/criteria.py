@@ -56,10 +56,6 @@ def sigma2(problem: Scorable, value: Array) -> Array:
 
 def cv(problem: Scorable, value: Array) -> Array:
     """Σ wᵢ(yᵢ − f̂₋ᵢ(xᵢ))², and +∞ if a left-out fit does not exist."""
-    if problem.design.correlation is not None:
-        raise ValueError(
-            "Under AR1 a left-out row is partly known from its neighbours, so CV misleads. Use `reml`."
-        )
     return _above_rounding(problem, problem.left_out_squares(value))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.support.devices import Split
+from jaxsmooth.trees import select, take
 
 T = TypeVar("T")
 
@@ -32,6 +33,46 @@ def in_any_curve(condition: Array) -> Array:
 @in_any_curve.def_vmap
 def _across_curves(size: int, mapped: list[bool], conditions: Array) -> tuple[Array, bool]:
     return in_any_curve(jnp.any(conditions)), False
+
+
+def only_if(condition: Array, function: Callable[[], T], otherwise: T) -> T:
+    """function() where the condition holds. It is skipped unless some curve of a `vmap` needs it."""
+    return jax.lax.cond(
+        in_any_curve(condition), lambda: select(condition, function(), otherwise), lambda: otherwise
+    )
+
+
+def sparingly(condition: Array, update: Callable[..., T], state: T, *args: Any, block: int) -> T:
+    """update(state, *args) if the condition holds, with no derivative.
+
+    A `vmap` gathers the curves that need it and takes `block` of them at a time, so the others pay nothing.
+    """
+    update = jax.jit(update)  # traced once for both rules
+
+    @jax.custom_batching.custom_vmap
+    def call(condition: Array, state: T, args: tuple) -> T:
+        return only_if(condition, lambda: update(state, *args), state)
+
+    @call.def_vmap
+    def gathered(size: int, mapped: list, condition: Array, state: T, args: tuple) -> tuple[T, Any]:
+        def full(leaf: Array, own: bool) -> Array:
+            return leaf if own else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        condition, given = jax.tree.map(full, [condition, state], mapped[:2])
+        order, width = jnp.argsort(~condition), min(block, size)
+
+        def one(i: Array) -> T:
+            own = jax.tree.map(lambda leaf, own: leaf[i] if own else leaf, args, mapped[2])
+            return select(condition[i], update(take(given, i), *own), take(given, i))
+
+        def step(count: Array, state: T) -> T:
+            curves = jax.lax.dynamic_slice_in_dim(order, count * width, width)
+            return jax.tree.map(lambda leaf, new: leaf.at[curves].set(new), state, jax.vmap(one)(curves))
+
+        state = jax.lax.fori_loop(0, -(-jnp.sum(condition) // width), step, given)
+        return state, jax.tree.map(lambda _: True, state)
+
+    return call(condition, state, args)
 
 
 def block_length(entries: int) -> int:

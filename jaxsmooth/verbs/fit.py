@@ -7,7 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import build_rows
-from jaxsmooth.errors.model import ErrorModel
+from jaxsmooth.errors.options import Errors, columns_of
+from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import read_labelled
 from jaxsmooth.inputs.observations import Observations, read_observations
 from jaxsmooth.results.fit import Fit
@@ -27,7 +28,7 @@ def fit(
     *,
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
-    errors: ErrorModel | None = None,
+    errors: Errors = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
@@ -41,7 +42,9 @@ def fit(
         smoother: The method, with any choices that you fix.
         weights: Inverse variances, shape (…, n). A row with weight 0, or with NaN, is as if deleted.
         sigma: The known s.d. of each error, in place of `weights`. σ² is then 1, and is not estimated.
-        errors: `AR1()` for correlated errors, or `Robust()` for outliers. The default is independence.
+        errors: `Independent()`, `AR1()` for correlated errors, `Robust()` for outliers, or a list of the last
+            two. A smoothing spline with no other option checks for repeated rows and correlated errors, and
+            allows for them. Anything else assumes independence.
         criterion: `"reml"`, `"aicc"`, `"gcv"`, `"cv"`, or a function (problem, value) → score. The
             default is REML for a penalised smoother and AICc for the others.
         search: `Grid` or `Descent`. The default finds the global minimum.
@@ -52,9 +55,13 @@ def fit(
         ValueError, TypeError: For bad input. Under `jit`, `vmap` or `grad`, bad values give NaN
             instead, with the cause in `fit.status`.
     """
+    if columns := columns_of(errors):
+        require_aligned(x=x, y=y, **columns)
     names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
-    return run(plan, [_batch(read_observations(x, y, plan.smoother, weights, sigma))], lambda fit: fit)
+    rows = read_observations(x, y, plan.smoother, weights, sigma)
+    plan.require_rows(len(rows.x))
+    return run(plan, [_batch(rows)], lambda fit: fit)
 
 
 def prepare(

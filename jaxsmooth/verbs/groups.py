@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import Request, build
-from jaxsmooth.errors.model import ErrorModel
+from jaxsmooth.errors.options import Errors, columns_of
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import name_of, read_labelled
 from jaxsmooth.inputs.groups import Block, arrange_block, blocks, read_labels
@@ -31,7 +31,7 @@ def fit_groups(
     *,
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
-    errors: ErrorModel | None = None,
+    errors: Errors = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
@@ -42,11 +42,12 @@ def fit_groups(
     `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
-    require_aligned(x=x, y=y, groups=groups, weights=weights, sigma=sigma)
+    require_aligned(x=x, y=y, groups=groups, weights=weights, sigma=sigma, **columns_of(errors))
     names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
     plan.require_one_curve("The groups take the same settings")
     rows = read_table(x, y, plan.smoother, weights, sigma)
+    plan.require_rows(len(rows.x))
     check_rows(rows.x, rows.y, rows.weights)
     labels, codes = read_labels(groups, len(rows.x))
     plan.require_size((len(labels),))
@@ -60,6 +61,8 @@ def fit_groups(
         bar.update(len(block.members))
 
     cut, name = list(blocks(codes, whole=shared)), name_of(groups) or "group"
-    batches = [Batch({"groups": b.rows.shape[:1]}, partial(build_block, b), partial(done, b)) for b in cut]
+    batches = [
+        Batch({"groups": b.rows.shape[:1]}, partial(build_block, b), partial(done, b), b.rows_of) for b in cut
+    ]
     with progress_bar("groups", len(labels)) as bar:
         return run(plan, batches, partial(GroupFits, labels, len(codes), name, cut), labels)

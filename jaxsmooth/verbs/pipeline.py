@@ -14,8 +14,9 @@ from jaxsmooth.core.build import Request
 from jaxsmooth.core.options import map_search, read_options
 from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.engines.penalized.model import BasisProblem
-from jaxsmooth.errors.model import ErrorModel, Independent
-from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced
+from jaxsmooth.errors.model import ErrorModel, map_columns
+from jaxsmooth.errors.options import read_errors
+from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced, read_rows
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.settings import in_days
@@ -39,6 +40,7 @@ class Batch(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # the batch axes of each argument
     build: Callable[[Request], tuple[Problem, Layout]]
     done: Callable[[Fit], object] = lambda fit: None
+    rows: Callable[[Any], Any] = lambda column: column  # its part of a column of the table
 
 
 class Plan(NamedTuple):
@@ -58,6 +60,9 @@ class Plan(NamedTuple):
 
     def require_one_curve(self, reason: str) -> None:
         self.map(_refusal(reason))
+
+    def require_rows(self, n: int) -> None:
+        map_columns(lambda name, column: read_rows(column, name.split(".")[-1], n), self.errors)
 
     def require_size(self, shape: tuple[int, ...]) -> None:
         """Raise unless the options suit a batch of this shape."""
@@ -90,9 +95,10 @@ def read_plan(labels: Labels | None, smoother: Any, **options: Any) -> Plan:
     """From the options of `fit`. A stream has no labels until it is read."""
     smoother, search, errors = in_days(labels, smoother, options.get("search"), options.get("errors"))
     smoother, tuning = read_options(smoother, search, *map(options.get, ("criterion", "df", "shared")))
-    if not isinstance(errors, ErrorModel | None):
-        raise TypeError(f"`errors` must be jaxsmooth.AR1() or jaxsmooth.Robust(), not {errors!r}.")
-    errors = (errors or Independent()).check(smoother, tuning)
+    untouched = not options.get("shared") and all(
+        options.get(name) is None for name in ("criterion", "search", "df")
+    )
+    errors = read_errors(errors, smoother, untouched).check(smoother, tuning)
     return Plan(smoother.with_value(None), tuning, errors, labels or UNLABELLED)
 
 
@@ -128,6 +134,7 @@ def _fit(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:
     plans = [plan.for_batch(batch) for batch in batches]
     built = [batch.build(request) for batch, (_, request) in zip(batches, plans, strict=True)]
     (_, tuning, errors, labels), (problems, layouts) = plans[0][0], zip(*built, strict=True)
+    errors = map_columns(lambda _, column: tuple(batch.rows(column) for batch in batches), errors)
     solutions, fits = errors.solve(problems, tuning.current(problems[-1])), []
     for batch, solution, layout in zip(batches, solutions, layouts, strict=True):
         fits.append(Fit(**solution._asdict(), layout=layout, method=tuning.method, labels=labels))

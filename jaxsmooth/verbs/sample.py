@@ -1,5 +1,6 @@
 """MCMC over the curve, λ and σ²."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.errors.model import ErrorModel
+from jaxsmooth.errors.options import Errors
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.seam import Problem, Smoother, block_size
+from jaxsmooth.seam.either import on_own_side
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.checks import MAX_REPEATS, require, require_count, require_level, require_name
 from jaxsmooth.support.loops import map_blocks
@@ -90,7 +92,7 @@ def sample(
     *,
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
-    errors: ErrorModel | None = None,
+    errors: Errors = None,
     chains: int = 4,
     draws: int = 1000,
     prior: Prior = _PRIOR,
@@ -123,15 +125,16 @@ def sample(
 
 @compiled("shape")
 def _chains(key: Array, problem: Problem, status: Array, prior: Prior, lam: Any, shape: tuple) -> Chains:
-    found = run_chains(key, problem.frozen(), prior, lam, shape)
+    found = on_own_side(lambda problem: run_chains(key, problem, prior, lam, shape), problem.frozen())
     return jax.tree.map(lambda leaf: jnp.where(status < FIRST_FAILURE, leaf, jnp.nan), found)
 
 
 @compiled("deriv")
 def _curves(key: Array, problem: Problem, chains: Chains, x: Array, deriv: int) -> Array:
-    def draw(item: tuple[Array, Array, Array]) -> Array:
+    def draw(problem: Problem, item: tuple[Array, Array, Array]) -> Array:
         key, lam, sigma = item
         return problem.curve(lam)(x, deriv) + sigma * problem.draw_error(key, lam, x, deriv)
 
     items = jax.random.split(key, chains.lam.size), chains.lam.ravel(), chains.sigma.ravel()
-    return map_blocks(draw, items, max(1, block_size(problem) // 8))
+    block = max(1, block_size(problem) // 8)
+    return on_own_side(lambda problem: map_blocks(partial(draw, problem), items, block), problem)

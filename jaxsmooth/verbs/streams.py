@@ -14,6 +14,7 @@ from jaxsmooth.core.build import Request
 from jaxsmooth.engines.penalized.model import Model, Placed
 from jaxsmooth.engines.penalized.moments import Moments, combine, move_origin, problem_of, summarize
 from jaxsmooth.errors.model import ErrorModel
+from jaxsmooth.errors.options import listed
 from jaxsmooth.inputs.arrays import as_floats, is_traced, namespace
 from jaxsmooth.inputs.chunks import NoRows, read_chunk, repack
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
@@ -118,8 +119,9 @@ def _add(model: Model, first: Moments, second: Moments) -> Moments:
 def _read_plan(smoother: Smoother, **options: Any) -> Plan:
     """It refuses what a stream cannot do, before any data are read."""
     require_x64()
-    if reason := getattr(options.get("errors"), "needs_rows", ""):
-        raise ValueError(f"A stream keeps only sums, but {options['errors']!r} {reason}. Use jaxsmooth.fit.")
+    for errors in listed(options.get("errors")):
+        if reason := getattr(errors, "needs_rows", ""):
+            raise ValueError(f"A stream keeps only sums, but {errors!r} {reason}. Use jaxsmooth.fit.")
     plan = read_plan(None, smoother, **options)
     plan.require_one_curve("A stream holds one curve")
     if not isinstance(plan.smoother, BasisSmoother):

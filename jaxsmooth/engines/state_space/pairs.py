@@ -95,4 +95,6 @@ def likelihood(gaps: Gaps, q: Array) -> tuple[Array, Array]:
 
 def from_the_right(gaps: Gaps, q: Array) -> Message:
     several = gaps.width.shape[1] > 1
-    return _sweep(gaps, q, join_chunks(*_summarize(gaps, q))[1] if several else filled(Message(), gaps.rho[0]))[1]
+    return _sweep(
+        gaps, q, join_chunks(*_summarize(gaps, q))[1] if several else filled(Message(), gaps.rho[0])
+    )[1]

@@ -97,8 +97,9 @@ def _folding(period: Any, x: np.ndarray, axis: Any, name: str) -> Callable[[np.n
 
 def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, name: Any = None) -> Any:
     design, plain = fit.problem.design, fit.in_days
-    live = np.asarray(design.weights) > 0
-    x, y = np.asarray(design.x)[live], np.asarray(fit.problem.y)[live]
+    y, weights = map(np.asarray, fit._given)
+    live = weights > 0
+    x, y = np.asarray(design.x)[live], y[live]
     fold = _folding(_period(fit, 0), x, ax.xaxis, fit.labels.x_names(1)[0])
     ends = np.asarray(design.levels)  # all that a stream keeps. An empty group has none.
     grid = _grid(fit, fold(x) if len(x) else np.where(np.isfinite(ends), ends, np.nan))

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import ndtri
 
+from jaxsmooth.core.read import at_rows
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import name_axis, on_axis, one_axes, panels, plt, scatter
 from jaxsmooth.results.tables import own_x
+from jaxsmooth.results.terms import TermFit
 from jaxsmooth.seam import Problem
 from jaxsmooth.support.checks import require_name
 
@@ -19,14 +22,12 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
     fit._require_single("plot_residuals")
     if kind is not None:
         require_name(kind, "kind", _KINDS)
-    weights = np.asarray(fit.weights)
-    slack = 1 - np.asarray(fit.leverage)
-    used = (weights > 0) & (slack > 1e-10)
+    whole = fit.whole if isinstance(fit, TermFit) else fit
+    residuals = np.asarray(fit.layout.restore(whole._read(_standardised)))
+    used = np.isfinite(residuals)
     if not (fit.sigma2 > 0 and used.any()):
         raise ValueError("This fit leaves no residuals to check. Smooth more, or add data.")
-    residuals = np.asarray(fit.residuals)[used] * np.sqrt(weights[used] / slack[used] / float(fit.sigma2))
-    if fit.problem.design.correlation is not None:
-        residuals = np.asarray(fit.layout.restore(fit._read(_innovations)))[used] / float(fit.sigma2) ** 0.5
+    residuals = residuals[used] / float(fit.sigma2) ** 0.5
     x, fitted = own_x(fit)[used], np.asarray(fit.fitted)[used]
 
     def draw(kind: str, ax: Any) -> Any:
@@ -53,10 +54,15 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
     return axes
 
 
-def _innovations(problem: Problem, value: Array) -> Array:
-    """What correlated errors leave unexplained, which is independent if their model is right."""
-    assert problem.design.correlation is not None
-    return problem.design.correlation.whiten(problem.y - problem.fitted(value))
+def _standardised(problem: Problem, value: Array) -> Array:
+    """At σ = 1, what is independent if the model of the errors is right. NaN for rows that tell nothing."""
+    design, residuals = problem.design, problem.y - at_rows(problem, value, "fitted")
+    if design.correlation is not None:
+        return jnp.where(design.weights > 0, design.correlation.whiten(residuals), jnp.nan)
+    slack = 1 - at_rows(problem, value, "leverage")
+    return jnp.where(
+        (design.weights > 0) & (slack > 1e-10), residuals * jnp.sqrt(design.weights / slack), jnp.nan
+    )
 
 
 def _draw_quantiles(ax: Any, residuals: np.ndarray) -> Any:

@@ -12,6 +12,7 @@ from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import name_axis, one_axes, plt
 from jaxsmooth.results.terms import TermFit
 from jaxsmooth.seam import Problem
+from jaxsmooth.seam.either import on_own_side
 from jaxsmooth.search import criteria
 from jaxsmooth.search.base import score_all
 from jaxsmooth.search.limits import first_df, log_range, most_df
@@ -42,8 +43,10 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
     if own and not descended and not problem.smoother.value_shape:
         curves = [(values, scores)]
     elif found:
-        lines = np.asarray(_lines(problem, chosen))
-        curves = [(line, np.asarray(_scores(problem, line, found.current(problem)))) for line in lines]
+        lines = np.asarray(on_own_side(_lines, problem, chosen))
+        curves = [
+            (line, np.asarray(on_own_side(_scores, problem, line, found.current(problem)))) for line in lines
+        ]
     else:
         curves, descended = [], True
     for j, (line, heights) in enumerate(curves):
