@@ -21,6 +21,7 @@ class Status(IntEnum):
     BASIS_TOO_SMALL = 1
     NOT_CONVERGED = 2
     NO_FINITE_SCORE = 3
+    MANY_SET_ASIDE = 4
     NAN_SCORE = FIRST_FAILURE
     DF_UNREACHABLE = 11
     UNDETERMINED = 12
@@ -52,6 +53,10 @@ _MESSAGES = {
     Status.NO_FINITE_SCORE: (
         "The criterion is infinite at every value tried, so the smoothest fit was taken. "
         "Use more data or another `criterion`."
+    ),
+    Status.MANY_SET_ASIDE: (
+        "Robust() set aside over 15% of the rows. Look at them in fit.plot(). If they are real, as a second "
+        "group or wet days would be, leave `errors` out."
     ),
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",

@@ -228,7 +228,7 @@ def _search(errors: AR1, batches: Batches, lags: tuple, search: Search) -> _Foun
         jnp.concatenate([getattr(lag, name).ravel() for lag in lags]) for name in ("gaps", "linked")
     )
     mean, least = ratio(jnp.sum(gaps), jnp.sum(linked)), jnp.min(gaps, where=linked, initial=jnp.inf)
-    block = min(9, block_size(pool(batches, search)[0]) // 8 or 1)
+    block, zero = min(9, block_size(pool(batches, search)[0]) // 8 or 1), jnp.zeros(())
 
     def at_floor(floor: Array) -> _Found:
         def scores(lengths: Array) -> Array:
@@ -236,7 +236,7 @@ def _search(errors: AR1, batches: Batches, lags: tuple, search: Search) -> _Foun
 
         if errors.length is not None:
             independent, best = scores(jnp.stack([0, errors.length]))
-            return _Found(best, independent, floor, *jnp.zeros(3), jnp.array(True))
+            return _Found(best, independent, floor, zero, zero, zero, jnp.array(True))
         floored = jnp.where(linked, jnp.maximum(gaps, floor), 0)
         lower = ratio(jnp.sum(jnp.log(jnp.where(floored > 0, floored, 1))), jnp.sum(floored > 0)) - 2
         longest = jnp.max(jnp.stack([jnp.max(jnp.sum(lag.gaps, axis=-1)) for lag in lags]))
@@ -256,7 +256,7 @@ def _search(errors: AR1, batches: Batches, lags: tuple, search: Search) -> _Foun
             (index == first) | (found.score + _FLOOR_COST * (best.floor == 0) < best.score), found, best
         )
 
-    return jax.lax.fori_loop(first, stop, improve, _Found(*jnp.zeros(6), jnp.array(True)))
+    return jax.lax.fori_loop(first, stop, improve, _Found._make([*[zero] * 6, jnp.array(True)]))
 
 
 @compiled()
@@ -283,10 +283,8 @@ def _correlate_pool(batches: Batches, search: Search, errors: AR1, chains: tuple
 
     def finish(curve: Problem, lags: _Lags, length: Array, floor: Array, gain: Array, status: Array) -> tuple:
         fitted = AR1(jnp.exp(-1 / length), length=length, floor=floor, column=errors.column)
-        last = jnp.argmax(lags.linked)  # a few hundred gaps from there on give the median
-        some = jnp.roll(jnp.where(lags.linked, lags.gaps, jnp.nan), -last)[
-            :: 1 + 2 * (len(lags.gaps) // 16384)
-        ]
+        stride = 1 + 2 * (len(lags.gaps) // 16384)  # some thousands of gaps give the median
+        some = jnp.roll(jnp.where(lags.linked, lags.gaps, jnp.nan), -jnp.argmax(lags.linked))[::stride]
         findings = _Findings(
             errors=fitted, neighbours=_rho(jnp.nanmedian(some), length, floor), reml_gain=gain
         )

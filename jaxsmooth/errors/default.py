@@ -7,7 +7,7 @@ to think that the supposed noise is signal. The estimates are rounded, so they h
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class Default(ErrorModel):
         ]
 
 
-def _any_gate_opens(batch: Problem, fitted: Array) -> bool:
+def _any_gate_opens(batch: Problem, fitted: Any) -> bool:
     design = batch.design
     x, weights, y, fitted, count, n, distinct, rounding = map(
         np.asarray,
@@ -166,7 +166,7 @@ def _weigh(unchanged: _Decision, curve: Problem, means: Means, tied: Array) -> _
 
         return only_if(jnp.where(for_ties, tied > 0, promise > GAIN), attempt, state), None
 
-    return jax.lax.scan(step, (unchanged, means, score), np.array([True, False]))[0][0]
+    return jax.lax.scan(step, (unchanged, means, score), jnp.array([True, False]))[0][0]
 
 
 def _design(x: Array, weights: Array, storage: Storage) -> Design:

@@ -54,21 +54,11 @@ def means_of(xp: ModuleType, x: Any, weights: Any, y: Any, residuals: Any) -> Me
     slots = xp.maximum(xp.take_along_axis(filled, ranks, -1) - 1, 0)
     sums, rows, count = total(weights, slots), total(1.0 * live, slots), filled[..., -1]
     shares = weights / xp.take_along_axis(xp.where(sums > 0, sums, 1), slots, -1)
-    opens = live & (
-        xp.cumsum(live, -1) == xp.take_along_axis(xp.cumsum(rows, -1), slots, -1)
-    )  # last of each x
+    is_last = live & (xp.cumsum(live, -1) == xp.take_along_axis(xp.cumsum(rows, -1), slots, -1))
     means = total(shares * residuals, slots)
     within = xp.sum(weights * (residuals - xp.take_along_axis(means, slots, -1)) ** 2, axis=-1)
-    return Means(
-        total(opens * x, slots),
-        total(shares * y, slots),
-        means,
-        sums,
-        rows,
-        count,
-        live.sum(-1) - count,
-        within,
-    )
+    x, y = total(is_last * x, slots), total(shares * y, slots)
+    return Means(x, y, means, sums, rows, count, live.sum(-1) - count, within)
 
 
 def squares(xp: ModuleType, means: Means) -> tuple[Any, Any]:
@@ -129,9 +119,8 @@ def doubt(means: Means, before: Array, rho: Array, gain: Array, replicated: Arra
     count, weights, places = means.count, means.weights, jnp.arange(len(means.x))
     errors, removed = jnp.sqrt(weights) * means.residuals, jnp.sqrt(weights) * (means.residuals - before)
     live = weights[1:] > 0
-    new = jnp.where(
-        live, errors[1:] - rho * errors[:-1], 0
-    )  # white, Gaussian and of one size, if it is right
+    # If the model is right, these are white, Gaussian and of one size.
+    new = jnp.where(live, errors[1:] - rho * errors[:-1], 0)
 
     t = jnp.where(weights > 0, (means.x - means.x[0]) / (means.x[count - 1] - means.x[0]), 0)
     along, y = (values - weights @ values / jnp.sum(weights) for values in (t, means.y))

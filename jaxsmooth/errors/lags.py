@@ -9,6 +9,7 @@ from jax import Array
 from jaxsmooth.seam import Problem
 from jaxsmooth.seam.correlation import Correlation
 from jaxsmooth.seam.problem import with_y
+from jaxsmooth.support.numerics import roots_of
 
 
 def previous_rows(live: Array, order: Array) -> Array:
@@ -27,8 +28,7 @@ def first_rows(opens: Array, order: Array) -> Array:
 def correlated(curve: Problem, previous: Array, rho: Array) -> Problem:
     """The problem in which each row's error has this correlation with that of its previous row."""
     design, rho = curve.design, jnp.where(previous != jnp.arange(len(previous)), rho, 0)
-    roots = jnp.where(design.weights > 0, jnp.sqrt(jnp.where(design.weights > 0, design.weights, 1)), 0)
-    correlation = Correlation(previous, rho, (1 - rho) * (1 + rho), roots)
+    correlation = Correlation(previous, rho, (1 - rho) * (1 + rho), roots_of(design.weights))
     log_weights = design.log_weights - jnp.sum(jnp.log(correlation.variance))
     design = replace(design, correlation=correlation, log_weights=log_weights)
     return with_y(curve.correlated(design), curve.y)

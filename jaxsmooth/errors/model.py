@@ -90,7 +90,7 @@ def solutions(tuning: Tuning, found: Adjusted) -> list[Solution]:
 def map_columns(function: Callable[[str, Any], Any], errors: T) -> T:
     """Replace each field that has an entry for each row with function(name, values)."""
     if isinstance(errors, tuple):
-        return type(errors)(map_columns(function, model) for model in errors)  # type: ignore[return-value]
+        return type(errors)(map_columns(function, model) for model in errors)
     return errors and map_fields(
         lambda name, values, ndim: function(name, values) if ndim else values, errors
     )

@@ -29,10 +29,11 @@ def read_errors(errors: Any, smoother: Smoother, untouched: bool) -> ErrorModel:
     if len(models) == 2 and {type(model) for model in models} == {AR1, Robust}:
         return RobustAR1(errors=next(model for model in models if isinstance(model, AR1)))
     raise TypeError(
-        f"`errors` must be jaxsmooth.Independent(), AR1(), Robust() or the list [AR1(), Robust()], not {errors!r}."
+        "`errors` must be jaxsmooth.Independent(), AR1(), Robust() or the list [AR1(), Robust()], "
+        f"not {errors!r}."
     )
 
 
-def columns_of(errors: Any) -> dict[str, Any]:
-    """The settings that have an entry for each row, as the user gave them."""
-    return {"by": model.by for model in listed(errors) if isinstance(model, AR1) and model.by is not None}
+def series_labels(errors: Any) -> Any:
+    """The `by` of any AR1, as the user gave it."""
+    return next((model.by for model in listed(errors) if isinstance(model, AR1)), None)

@@ -100,7 +100,7 @@ class Fit(Views):
     @property
     def converged(self) -> Array:
         """Whether there is a fit, at the value that the search was looking for."""
-        return self.status < Status.NOT_CONVERGED
+        return (self.status < Status.NOT_CONVERGED) | (self.status == Status.MANY_SET_ASIDE)
 
     @property
     def at_bound(self) -> Array:

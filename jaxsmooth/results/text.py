@@ -8,6 +8,7 @@ from jax import Array
 from jaxsmooth.engines.penalized.misfit import CLEAR_MISFIT
 from jaxsmooth.inputs import sharded
 from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.results.remarks import remarks
 from jaxsmooth.smoothers.terms.additive import Additive
 from jaxsmooth.status import Status
 from jaxsmooth.support.text import value_range
@@ -37,7 +38,7 @@ def summary(fit: "Fit") -> str:
         name = " × ".join(variable.name for variable in term.labels.x if variable.name)
         kind = type(term._own_smoother).__name__ + f" in {name}" * bool(name)
         lines.append(f"  term {j:<5}df {value_range(term.df)}, a {kind}")
-    lines += [f"  {line}" for line in fit.findings.summary()]
+    lines += [f"  {line}" for line in fit.findings.summary() + remarks(fit)]
     codes = [Status(code) for code in np.unique(fit.status) if code]
     return "\n".join(lines + [f"  {code.name}: {advise(fit, code)}" for code in codes])
 

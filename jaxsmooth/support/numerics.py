@@ -13,6 +13,11 @@ def ratio(top: Array | float, bottom: Array) -> Array:
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
 
 
+def roots_of(weights: Array) -> Array:
+    """√w, with a derivative of 0 at weight 0."""
+    return jnp.where(weights > 0, jnp.sqrt(jnp.where(weights > 0, weights, 1)), 0)
+
+
 def clamp(x: Array, lower: Array, upper: Array) -> Array:
     """`jnp.clip`, which would halve the derivative at a bound, where the least and the greatest x lie."""
     return jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))

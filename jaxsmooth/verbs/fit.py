@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import build_rows
-from jaxsmooth.errors.options import Errors, columns_of
+from jaxsmooth.errors.options import Errors, series_labels
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import read_labelled
 from jaxsmooth.inputs.observations import Observations, read_observations
@@ -55,8 +55,8 @@ def fit(
         ValueError, TypeError: For bad input. Under `jit`, `vmap` or `grad`, bad values give NaN
             instead, with the cause in `fit.status`.
     """
-    if columns := columns_of(errors):
-        require_aligned(x=x, y=y, **columns)
+    if (by := series_labels(errors)) is not None:
+        require_aligned(x=x, y=y, by=by)
     names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
     rows = read_observations(x, y, plan.smoother, weights, sigma)

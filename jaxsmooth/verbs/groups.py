@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import Request, build
-from jaxsmooth.errors.options import Errors, columns_of
+from jaxsmooth.errors.options import Errors, series_labels
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import name_of, read_labelled
 from jaxsmooth.inputs.groups import Block, arrange_block, blocks, read_labels
@@ -42,7 +42,7 @@ def fit_groups(
     `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
-    require_aligned(x=x, y=y, groups=groups, weights=weights, sigma=sigma, **columns_of(errors))
+    require_aligned(x=x, y=y, groups=groups, weights=weights, sigma=sigma, by=series_labels(errors))
     names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
     plan.require_one_curve("The groups take the same settings")

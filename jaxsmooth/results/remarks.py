@@ -1,0 +1,69 @@
+"""What a summary says of residuals that do not look as the fit assumed."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxsmooth.errors import evidence
+from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.support.text import value_range
+
+if TYPE_CHECKING:
+    from jaxsmooth.results.fit import Fit
+
+
+def remarks(fit: "Fit") -> list[str]:
+    if not fit.problem.design.storage.complete or stays_on_device(fit.problem):
+        return []
+    x: Any = fit.problem.design.x
+    x = np.asarray(fit.layout.restore(x if x.ndim == fit.status.ndim + 1 else x[..., 0]))
+    x, weights, residuals = np.broadcast_arrays(x, np.asarray(fit.weights), np.asarray(fit.residuals))
+    weights = np.where(np.isfinite(residuals), weights, 0)
+    with np.errstate(all="ignore"):
+        lines = _far_value(fit, weights, residuals)
+        return lines or ([] if fit.findings.weighed_correlation else _correlation(fit, x, weights, residuals))
+
+
+def _curves(found: np.ndarray) -> str:
+    return f"in {np.sum(found):,} of the curves, " * bool(found.ndim)
+
+
+def _far_value(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list[str]:
+    """The least or greatest value, however often it occurs, if the rest would fit twice in the gap to it."""
+    y = np.where(weights > 0, fit.layout.restore(fit._given[0]), np.nan)
+    for sign in (-1, 1):
+        far = np.fmax.reduce(sign * y, axis=-1, keepdims=True)
+        rest = np.where(sign * y < far, sign * y, np.nan)
+        top, bottom = np.fmax.reduce(rest, axis=-1), np.fmin.reduce(rest, axis=-1)
+        others = np.sum(np.isfinite(rest), axis=-1)
+        found = (far[..., 0] - top > 2 * (top - bottom)) & (top > bottom)
+        found &= (others >= 10) & (2 * others > np.sum(weights > 0, axis=-1))
+        if found.any():
+            value = value_range(sign * far[..., 0][found])
+            return [
+                f"outlier   {_curves(found)}y = {value} lies far outside the rest. "
+                "If it is an error, set it to NaN or pass errors=js.Robust()"
+            ]
+    return []
+
+
+def _correlation(fit: "Fit", x: Any, weights: np.ndarray, residuals: np.ndarray) -> list[str]:
+    """Between neighbours in x, or for a matrix x in the table."""
+    smoother = fit.problem.smoother
+    x = x if smoother.x_ndim == 1 else np.broadcast_to(np.arange(x.shape[-1]), x.shape)
+    order = np.argsort(x, axis=-1)
+    x, weights, residuals = (np.take_along_axis(a, order, -1) for a in (np.nan_to_num(x), weights, residuals))
+    means = evidence.means_of(np, x, weights, np.nan_to_num(residuals), residuals)
+    df = np.asarray(fit.df)
+    # A smoother's weight on a row's neighbour falls away as it nears interpolation.
+    score, correlation = evidence.correlation_score(np, means, df * np.clip(1 - df / means.count, 0, 1))
+    found = (score > 4) & (correlation > 0) & (np.asarray(fit.rss) > fit.problem.rounding)
+    if not found.any():
+        return []
+    where = "along x" if smoother.x_ndim == 1 else "from row to row"
+    column = "" if smoother.x_ndim == 1 else "column=…"
+    remedy = f"pass errors=js.AR1({column})" if smoother.penalized else "use a spline with errors=js.AR1()"
+    return [
+        f"errors    {_curves(found)}the residuals are correlated {where}, so bands are too narrow. "
+        f"Unless the fit is too smooth, {remedy}"
+    ]
