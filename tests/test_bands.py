@@ -98,7 +98,8 @@ def test_gradients_of_a_band_match_finite_differences(smoother):
     @jax.value_and_grad
     def upper(steps):
         x, y, weights = jnp.array(data) + steps[:, None] * directions
-        return js.fit(x, y, smoother, weights=weights).band(GRID, kind="simultaneous")[1].sum()
+        fit = js.fit(x, y, smoother, weights=weights, errors=js.Independent())
+        return fit.band(GRID, kind="simultaneous")[1].sum()
 
     differences = [(upper(step)[0] - upper(-step)[0]) / 2e-5 for step in 1e-5 * np.eye(3)]
     assert_allclose(upper(np.zeros(3))[1], differences, rtol=1e-4)

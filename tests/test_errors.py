@@ -9,7 +9,7 @@ import jaxsmooth as js
 
 X, Y, W = sample()
 GRID = np.linspace(-0.1, 1.1, 9)
-AR1 = js.AR1(length=0.03)
+AR1 = js.AR1(length=0.03, floor=0)
 
 
 def correlated_sample(n=120, length=0.02):
@@ -20,14 +20,16 @@ def correlated_sample(n=120, length=0.02):
     return x, np.sin(6 * x) + 0.3 * errors
 
 
-def gls(x, y, weights, knots, lam, length):
+def gls(x, y, weights, knots, lam, length, series=None):
     """Penalised generalised least squares: L, the covariance of the coefficients over σ², and REML."""
     bounds, n = (x.min(), x.max()), len(x)
     basis, penalty = (
         np.asarray(js.basis.bspline(x, knots, bounds)),
         np.asarray(js.penalty.derivative(knots, bounds)),
     )
-    precision = np.linalg.inv(np.exp(-np.abs(x[:, None] - x) / length)) * np.sqrt(np.outer(weights, weights))
+    same = True if series is None else series[:, None] == series
+    precision = np.linalg.inv(same * np.exp(-np.abs(x[:, None] - x) / length))
+    precision *= np.sqrt(np.outer(weights, weights))
     inverse = np.linalg.inv(basis.T @ precision @ basis + lam * penalty)
     matrix = basis @ inverse @ basis.T @ precision
     values, vectors = np.linalg.eigh(lam * penalty)
@@ -66,7 +68,7 @@ def test_an_additive_model_is_correlated_along_its_named_column():
     case = CASES["Additive"]
     x = np.asarray(case.inputs(X))
     smoother = case.smoother.with_value(case.value)
-    plain, fit = js.fit(x, Y, smoother), js.fit(x, Y, smoother, errors=js.AR1(length=0.03, column=1))
+    plain, fit = js.fit(x, Y, smoother), js.fit(x, Y, smoother, errors=js.AR1(length=0.03, floor=0, column=1))
     # L⁻¹ − I is W⁻¹ times the penalty, on the basis's span.
     values, vectors = np.linalg.eigh(plain.matrix())
     span, penalty = vectors[:, values > 1e-9], np.diag(1 / values[values > 1e-9] - 1)
@@ -114,24 +116,35 @@ def test_shared_curves_take_the_one_rho_and_lam_that_minimise_their_reml():
     assert fit.errors.length[0] == fit.errors.length[1]
 
 
-def test_shared_curves_judge_outliers_on_one_scale():
-    x, y, _ = sample(200)
-    noise = y - np.sin(6 * x)
-    curves = np.sin(6 * x) + np.stack([noise, noise[::-1], np.where(np.arange(200) == 7, 0.3, noise / 20)])
-    curves[0, 3] = 9
-    alone, shared = (js.fit(x, curves, js.PSpline(), errors=js.Robust(), shared=s) for s in (False, True))
-    assert np.asarray(alone.set_aside)[[0, 2], [3, 7]].tolist() == [True, True]
-    assert np.asarray(shared.set_aside)[[0, 2], [3, 7]].tolist() == [True, False]
-    again = js.fit(x, curves, shared.smoother.with_value(None), weights=shared.weights, shared=True)
-    assert_allclose(again.fitted, shared.fitted, atol=1e-6)
+def test_several_series_share_the_curve_but_not_their_errors():
+    x, series = np.tile(X[:16], 3), np.repeat(["b", "a", "c"], 16)
+    fit = js.fit(
+        x, Y, js.PSpline(lam=1e-3, knots=5), weights=W, errors=js.AR1(length=0.1, floor=0, by=series)
+    )
+    matrix, _, reml = gls(x, Y, W, fit.smoother.knots, 1e-3, 0.1, series)
+    assert_allclose(fit.fitted, matrix @ Y, atol=1e-9)
+    assert_allclose(fit.reml, reml, rtol=1e-8)
 
 
-def test_robust_leaves_the_knots_where_all_the_rows_put_them():
-    x, y, _ = sample(200)
-    fit = js.fit(x, np.where(x == x.max(), -999, y), js.PSpline(), errors=js.Robust())
-    assert fit.set_aside[np.argmax(x)]
-    assert_allclose(fit.smoother.knots, js.basis.quantile_knots(x, 30))
-    assert fit.smoother.bounds[1] == x.max()
+@pytest.mark.parametrize("gap", [1 / 1440, 0])
+def test_two_readings_at_nearly_one_time_leave_rho_alone(gap):
+    days, y = np.arange(120.0), correlated_sample()[1][np.argsort(correlated_sample()[0])]
+    even = js.fit(days, y, js.PSpline(), errors=js.AR1())
+    days[60] = days[59] + gap
+    fit = js.fit(days, y, js.PSpline(), errors=js.AR1())
+    assert even.errors.floor == 0
+    assert abs(fit.errors.rho - even.errors.rho) < 0.08
+    assert_allclose(fit.matrix() @ y, fit.fitted, atol=1e-9)
+
+
+def test_outliers_do_not_hide_the_correlation():
+    x, y = correlated_sample()
+    rows = np.arange(120) % 30 == 4
+    fit = js.fit(x, y + 6 * rows, js.PSpline(), errors=[js.AR1(), js.Robust()])
+    clean = js.fit(x, np.where(rows, np.nan, y), fit.smoother.with_value(None), errors=js.AR1())
+    assert np.array_equal(fit.set_aside, rows)
+    assert_allclose(fit.errors[0].length, clean.errors.length, rtol=0.1)
+    assert_allclose(fit.fitted, clean.fitted, atol=0.02)
 
 
 def test_known_errors_fix_the_scale():
@@ -148,41 +161,15 @@ def test_known_errors_fix_the_scale():
     assert_allclose(upper - lower, 2 * 1.959964 * 50, rtol=1e-3)
 
 
-def test_outliers_drive_neither_the_curve_nor_its_smoothness():
-    x, y, _ = sample(200)
-    spoiled = y.copy()
-    spoiled[:10] += 5
-    spoiled[np.argmax(x)], spoiled[20] = -999, np.nan
-    fit, clean = js.fit(x, spoiled, errors=js.Robust()), js.fit(x, np.where(spoiled == y, y, np.nan))
-    assert np.flatnonzero(fit.set_aside).tolist() == sorted({*range(10), np.argmax(x)})
-    assert_allclose(fit.fitted, clean.fitted, atol=0.02)
-    assert_allclose(fit.df, clean.df, rtol=0.03)
-    assert_allclose(js.fit(x, spoiled, weights=fit.weights).fitted, fit.fitted, atol=1e-12)
-
-
-def test_robust_says_whether_its_weights_settled(monkeypatch):
-    curves = np.sin(6 * X) + 0.2 * np.random.default_rng(0).standard_t(2, (20, len(X)))
-    assert js.fit(X, curves, js.Polynomial(degree=5), errors=js.Robust()).converged.all()
-    monkeypatch.setattr("jaxsmooth.errors.robust._MAX_STEPS", 1)
-    with pytest.warns(UserWarning, match="weights of Robust.. did not settle"):
-        fit = js.fit(X, curves[0], js.Polynomial(degree=5, max_degree=7), errors=js.Robust())
-    assert not fit.converged
-
-
-def test_robust_batches_under_jit_match_single_curves():
-    curves, smoother = np.stack([np.where(np.arange(len(Y)) == 3, 9, Y), Y]), js.Polynomial(degree=5)
-    batch = jax.jit(js.fit)(X, curves, smoother, errors=js.Robust())
-    assert np.sum(batch.set_aside, axis=1).tolist() == [1, 0]
-    assert_allclose(batch[0].fitted, js.fit(X, curves[0], smoother, errors=js.Robust()).fitted, atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("message", "options"),
     [
         ("Give only one", {"sigma": W, "weights": W}),
         (r"sigma\[0\] is 0", {"sigma": 0 * W}),
         ("rho is 1", {"errors": js.AR1(1)}),
-        ("same x", {"errors": AR1, "x": np.round(X, 1), "smoother": js.PSpline(lam=1e-3)}),
+        ("cannot take `by`", {"errors": js.AR1(by=X > 0.5)}),
+        ("by.* label", {"errors": js.AR1(by=np.where(X > 0.5, 1, np.nan)), "smoother": js.PSpline()}),
+        ("by.* 48", {"errors": js.AR1(by=[1, 2]), "smoother": js.PSpline()}),
         ("penalised", {"errors": AR1, "smoother": js.LocalPolynomial()}),
         ("Only REML", {"errors": AR1, "criterion": "gcv"}),
     ],

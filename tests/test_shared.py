@@ -140,7 +140,7 @@ def test_batches_jit_and_vmap_agree_with_a_loop(case):
 
 def test_gradients_of_a_tuned_fit_match_finite_differences(case):
     def outcome(x, y, weights):
-        fit = js.fit(case.inputs(x), y, case.smoother, weights=weights)
+        fit = js.fit(case.inputs(x), y, case.smoother, weights=weights, errors=js.Independent())
         return fit.predict(case.inputs(X_NEW)) @ X_NEW + fit.fitted[3] + fit.gcv + fit.cv
 
     point = (X, Y, W)

@@ -78,7 +78,7 @@ def sizes_of(series: Series, errors: Array, scale: Array, widens: Any) -> Array:
     def widen(_: int, local: Array) -> Array:
         """It grows from below, so it takes in a noisy stretch, but not outliers beyond a clear gap."""
         shares = known * shares_of(errors / local)
-        sides = (_MEAN_TO_SD * _beside(shares * errors) + 2 * least) / (_beside(shares) + 2)
+        sides = (_MEAN_TO_SD * _beside(shares * errors) + 2 * least[None]) / (_beside(shares) + 2)
         return jnp.maximum(least, jnp.max(sides, axis=0) - scale / 3)
 
     return errors / jnp.where(widens, jax.lax.fori_loop(0, 10, widen, least), least)

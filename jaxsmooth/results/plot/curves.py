@@ -126,7 +126,13 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
 def _mark_set_aside(fit: Fit, ax: Any, place: Callable[[np.ndarray], np.ndarray]) -> None:
     if fit.findings.kept is not None and (rows := np.asarray(fit.set_aside)).any():
         y = np.add(np.asarray(fit.fitted), np.asarray(fit.residuals))[rows]
-        ax.plot(place(rows), y, "x", color="C3", markersize=5, label="set aside", rasterized=len(y) > CROWD)
+        x, style = place(rows), {"color": "C3", "markersize": 5, "rasterized": len(y) > CROWD}
+        low, high = ax.get_ylim()
+        above, below = y > high + 2 * (high - low), y < low - 2 * (high - low)  # they would flatten the curve
+        ax.plot(x[~above & ~below], y[~above & ~below], "x", label="set aside", **style)
+        for far, edge, marker in ((above, 0.98, "^"), (below, 0.02, "v")):
+            if far.any():
+                ax.plot(x[far], np.full(far.sum(), edge), marker, transform=ax.get_xaxis_transform(), **style)
 
 
 def _draw_agreement(fit: Fit, ax: Any) -> None:
