@@ -89,7 +89,7 @@ def default() -> None:
         "step": (1.0 * (x > 0.4), 0.4),
         "20 cycles": (np.sin(40 * np.pi * x), 0.4),
         "Doppler": (np.sqrt(x * (1 - x)) * np.sin(2.1 * np.pi / (x + 0.05)), 0.4),
-        "chirp in heavy noise": (np.sin(40 * np.pi * x**2), 1.0),
+        "chirp in heavy noise": (np.sin(20 * np.pi * x**2), 1.0),
     }
     cases |= {f"independent, {name}": (x, f, sd * f.std() * white) for name, (f, sd) in signals.items()}
     for name, (x, truth, noise) in cases.items():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.seam import Problem, Scorable, block_size
-from jaxsmooth.seam.either import on_own_side
+from jaxsmooth.seam.either import Either, unless_usual
 from jaxsmooth.seam.problem import each_row
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.loops import map_batch
@@ -20,9 +20,10 @@ from jaxsmooth.trees import with_axes
 def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, block: int | None = None) -> Any:
     """function(problem, *args) for each curve, where it lies. The arguments have the batch's axes too."""
     block, split = block_size(problem) if block is None else max(block, 1), problem.design.storage.curve_split
-    return map_batch(
-        partial(on_own_side, function), problem.status.ndim, problem, *args, block=block, split=split
-    )
+    if isinstance(problem, Either):  # a second pass, in small blocks: few curves pay for one that switched
+        args = map_curves(function, problem.usual(), *args, block=block), *args
+        function, block = partial(unless_usual, function), max(block // 32, 1)
+    return map_batch(function, problem.status.ndim, problem, *args, block=block, split=split)
 
 
 @compiled("function", "options")

@@ -37,7 +37,7 @@ from jaxsmooth.search.base import ranked, score_all
 from jaxsmooth.search.criteria import CRITERIA, reml
 from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.status import FIRST_FAILURE
-from jaxsmooth.support.loops import block_length, map_blocks, only_if, sparingly
+from jaxsmooth.support.loops import block_length, only_if, sparingly
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import pytree, select
@@ -123,7 +123,7 @@ def _decide(batch: Problem, choice: Choice, fitted: Array) -> _Decision:
         tied = evidence.tied_share(jnp, means, curve.distinct_rows == means.count)
         opens = (tied > 0) | evidence.may_be_correlated(jnp, means, curve.rounding)
         unchanged = _Decision(choice, jnp.zeros(()), jnp.zeros(()), jnp.zeros((), int))
-        few = block_length(64 * len(fitted))
+        few = block_length(256 * len(fitted))
         return sparingly(
             opens & (choice.status < FIRST_FAILURE), _weigh, unchanged, curve, means, tied, block=few
         )
@@ -195,10 +195,16 @@ def _scan_rho(curve: Problem, means: Means) -> tuple[Array, Array]:
     most = jnp.exp(-20 / count)  # the record holds at least twenty correlation lengths
     rhos = jnp.tanh(jnp.linspace(0, jnp.arctanh(most), 9))
 
-    def profile(rho: Array) -> Array:
-        return _least(jnp.arange(18.0), ranked(score_all(in_rank_order(stretch, rho), _REML, lams)))[1]
+    def profile(state: tuple) -> tuple:
+        i, scores = state
+        found = ranked(score_all(in_rank_order(stretch, rhos[i]), _REML, lams))
+        return i + 1, scores.at[i].set(_least(jnp.arange(18.0), found)[1])
 
-    scores = map_blocks(profile, rhos, 1)
+    def hopeful(state: tuple) -> Array:
+        i, scores = state
+        return (i < 3) | ((i < len(rhos)) & (scores[i - 1] < jnp.min(scores) + GAIN))
+
+    scores = jax.lax.while_loop(hopeful, profile, (0, jnp.full(len(rhos), jnp.inf)))[1]
     # At a fixed smoothness, σ̂² is quadratic in ρ.
     rho, least = _least(rhos, jnp.exp((scores - scores[0]) / count))
     rho = jnp.minimum(jnp.tanh(jnp.round(50 * jnp.arctanh(rho)) / 50), most)

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxsmooth.seam.problem import Problem
-from jaxsmooth.support.loops import in_any_curve
+from jaxsmooth.support.loops import only_if
 
 
 class Either(ABC):
@@ -30,9 +30,9 @@ def on_own_side(function: Callable[..., Any], problem: Any, *args: Any) -> Any:
         return function(problem, *args)
     if not isinstance(problem.switched, jax.core.Tracer):
         return function(problem.other() if problem.switched else problem.usual(), *args)
-    usual = function(problem.usual(), *args)
+    return unless_usual(function, problem, function(problem.usual(), *args), *args)
 
-    def own() -> Any:  # under `vmap`, only the outer `cond` skips any work
-        return jax.lax.cond(problem.switched, lambda: function(problem.other(), *args), lambda: usual)
 
-    return jax.lax.cond(in_any_curve(problem.switched), own, lambda: usual)
+def unless_usual(function: Callable[..., Any], problem: Either, usual: Any, *args: Any) -> Any:
+    """The function on the other side if that holds, and else the `usual` result."""
+    return only_if(problem.switched, lambda: function(problem.other(), *args), usual)
