@@ -91,6 +91,15 @@ def test_whole_copies_count_once(y):
     assert "3 copies" in repr(thrice)
 
 
+def test_round_counts_of_yes_and_no_are_not_copies():
+    doses, y = np.repeat(np.arange(5), 50), np.arange(50) < np.array([[10], [10], [20], [30], [40]])
+    assert js.fit(doses, y.ravel()).errors.copies == 1
+
+
+def test_a_faint_peak_is_not_taken_for_correlation():
+    assert np.mean(js.fit(X, np.exp(-((50 * (X - 0.5)) ** 2)) + 0.6 * noise(0, 40)).errors.rho > 0) < 0.06
+
+
 def test_replicates_that_share_their_error_are_averaged():
     fit = js.fit(X[TRIPLES], REPLICATES)
     means = js.fit(X[::4], REPLICATES.reshape(-1, 3).mean(1), errors=js.Independent())
@@ -153,6 +162,7 @@ def test_other_summaries_remark_on_correlation_and_on_a_far_value():
 
     assert "errors=js.AR1()" in summary(SERIES)
     assert "y = -999 lies far outside" in summary(np.where(X > 0.98, -999, SINE + noise()))
+    assert "lies far outside" in summary(SINE + noise() + 999 * (X == 0) - 999 * (X == 1))
     assert "errors=" not in summary(SINE + noise())
 
 

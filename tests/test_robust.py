@@ -20,6 +20,7 @@ SIGNALS = {
     "pulse of counts": lambda rng: rng.poisson(20 * PEAK),
     "rare counts": lambda rng: rng.poisson(0.5, 200),
     "rain": lambda rng: rng.exponential(5, 200) * (rng.uniform(size=200) < 0.3),
+    "frequent rain": lambda rng: rng.gamma(0.7, 8, 200) * (rng.uniform(size=200) < 0.6),
     "growing noise": lambda rng: np.exp(4 * EVEN) * rng.normal(size=200),
 }
 
@@ -33,7 +34,14 @@ def test_real_signal_is_kept(name):
 
 
 @pytest.mark.parametrize(
-    ("rows", "value"), [(ROWS // 20 == 3, -999), (ROWS > 185, -999), (ROWS % 66 == 1, 1e37), (ROWS == 199, 4)]
+    ("rows", "value"),
+    [
+        (ROWS // 20 == 3, -999),
+        (ROWS > 185, -999),
+        ((ROWS // 40 == 2) & (ROWS % 2 == 0), -999),
+        (ROWS % 66 == 1, 1e37),
+        (ROWS == 199, 4),
+    ],
 )
 def test_faults_are_set_aside(rows, value):
     y = np.sin(6 * EVEN) + 0.25 * np.random.default_rng(0).normal(size=200)
@@ -41,6 +49,12 @@ def test_faults_are_set_aside(rows, value):
     assert np.array_equal(fit.set_aside, rows)
     assert_allclose(fit.fitted, js.fit(EVEN, np.where(rows, np.nan, y)).fitted, atol=0.03)
     assert np.ptp(fit.plot().get_ylim()) < 12
+
+
+def test_a_run_that_empties_its_bins_stays_out():
+    y, rows = np.sin(6 * EVEN) + 0.25 * np.random.default_rng(0).normal(size=200), (ROWS >= 75) & (ROWS < 105)
+    fit = js.fit(EVEN, np.where(rows, -999, y), js.Regressogram(bins=20), errors=js.Robust())
+    assert np.array_equal(fit.set_aside, rows)
 
 
 def test_a_quarter_of_the_rows_can_go_with_a_warning():

@@ -135,10 +135,14 @@ def doubt(means: Means, before: Array, rho: Array, gain: Array, replicated: Arra
     sums, counts = jax.ops.segment_sum(jnp.column_stack([new**2, live]), 8 * places[:-1] // (count - 1), 8).T
     bartlett = count * (jnp.log(new @ new / (count - 1)) - jnp.mean(jnp.log(sums / counts)))
     kurtosis = [count * jnp.sum(ratio(values**2, values @ values) ** 2) for values in (errors, removed)]
+    # One bump that the fit has missed can account for much of the gain.
+    running = jnp.cumsum(new)
+    bump = jnp.max(jnp.stack([jnp.max((running[w:] - running[:-w]) ** 2, initial=0) / w for w in (6, 12)]))
+    bumped = bump * count / (new @ new) >= jnp.maximum(2 * jnp.log(count) + 5, gain / 2)
     doubts = [
         peak >= 2 * jnp.log(count),
         bartlett >= jnp.maximum(20, 0.05 * count),
-        jnp.maximum(*kurtosis) >= 4.5,
+        (jnp.maximum(*kurtosis) >= 4.5) | bumped,
         replicated & (removed @ removed >= 0.15 * total),
         gain <= GAIN + 50 * (removed @ removed) / curved,
     ]

@@ -179,11 +179,16 @@ def count_copies(batch: Problem) -> Array:
         return jax.lax.while_loop(lambda d: jnp.any(counts % d > 0), euclid, jnp.maximum(jnp.max(counts), 1))
 
     def one(curve: Problem) -> Array:
-        return only_if(may_have_copies(curve.distinct_rows, curve.n), lambda: count(curve), jnp.array(1))
+        y = jnp.where(curve.design.weights > 0, curve.y, jnp.nan)
+        # A few doses with yes-or-no outcomes often come in round numbers.
+        varied = jnp.any((y > jnp.nanmin(y)) & (y < jnp.nanmax(y))) | (curve.distinct_rows >= 50)
+        return only_if(
+            varied & may_have_copies(curve.distinct_rows, curve.n), lambda: count(curve), jnp.array(1)
+        )
 
     return map_curves(one, jax.lax.stop_gradient(batch))
 
 
 def may_have_copies(distinct_rows: Any, n: Any) -> Any:
-    """A handful of distinct rows, as yes-or-no data give, would have a common divisor by chance."""
+    """A handful of distinct rows would have a common divisor by chance."""
     return (2 * distinct_rows <= n) & (distinct_rows >= 5)

@@ -23,6 +23,7 @@ class Series(NamedTuple):
     y: Array
     roots: Array  # √w, and 0 after the live rows
     floor: Array  # of the scale, at weight 1
+    fill: Array  # a repeated y that stands apart from the rest, or NaN
 
 
 def order_by(key: Array, y: Array, live: Array) -> Array:
@@ -42,10 +43,16 @@ def series_of(y: Array, weights: Array, known: bool) -> Series:
     others = count - repeats - 1
     nearest, near = distances[0], jnp.nan_to_num(distances[others * 2 // 5])
     following = jnp.fmax(jnp.min(distances, where=distances > nearest, initial=jnp.inf), distances[:3][-1])
-    is_fill = (mode != middle) & (nearest > 3 * (following - nearest))  # unlike a dry day, it stands apart
-    floor = jnp.where(is_fill, 0, 2.5 * jnp.minimum(ratio(repeats, others), 2) * near)
+    stands_apart = nearest > jnp.maximum(3 * (following - nearest), near / 5)  # unlike a dry day
+    is_fill, odds = (mode != middle) & stands_apart, ratio(repeats, others)
+    # Values that pile up at a limit have a long tail away from it, which the steps between rows show.
+    steps = roots[1:] * jnp.abs(jnp.diff(y))
+    tail = jnp.nan_to_num(jnp.nanquantile(jnp.where(steps > 0, steps, jnp.nan), 0.75))
+    tail *= (mode <= ascending[count // 20]) | (mode >= ascending[count - 1 - count // 20])
+    floor = ~is_fill * jnp.maximum(2.5 * jnp.minimum(odds, 2) * near, jnp.minimum(16 * odds, 2) * tail)
+    fill = jnp.where(is_fill & (repeats > 1), mode, jnp.nan)
     rounding = 1e-14 * jnp.max(roots) * (jnp.abs(middle) + jnp.abs(ascending[count // 4])) + 1e-140
-    return Series(y, roots, stop_gradient(jnp.maximum(floor, known) + rounding))
+    return Series(y, roots, stop_gradient(jnp.maximum(floor, known) + rounding), fill)
 
 
 def centred(errors: Array, kept: Any = True) -> tuple[Array, Array]:
@@ -70,7 +77,8 @@ def sizes_of(series: Series, errors: Array, scale: Array, widens: Any) -> Array:
     errors, scale = jnp.abs(jnp.where(known, errors, 0)), jnp.maximum(jnp.nan_to_num(scale), series.floor)
     # A row within about a step of the curve has not jumped. In a harmonic mean, outliers hardly count.
     steps = jnp.maximum(jnp.abs(jnp.diff(series.y, prepend=series.y[:1])) * series.roots, scale)
-    linked = live & (jnp.arange(len(live)) > 0)
+    real = live & (series.y != series.fill)
+    linked = real & jnp.append(False, real[:-1])
     counts, inverses = _beside(1.0 * linked), _beside(linked * scale / steps)
     one_side = jnp.max(ratio(counts, inverses) * (counts == _WINDOW), axis=0)
     least = scale * jnp.maximum(1, jnp.maximum(ratio(counts.sum(0), inverses.sum(0)) / 4, one_side / 8))
@@ -123,7 +131,7 @@ def _runs(joined: Array) -> tuple[Array, Array]:
 
 def first_shares(series: Series, along_x: bool) -> Array:
     """From medians alone, since a fit would follow gross errors, and above all a run of them."""
-    y, roots, _ = series
+    y, roots, *_ = series
     live, count = roots > 0, jnp.sum(roots > 0)
     known = jnp.where(live, y, jnp.nan)
 

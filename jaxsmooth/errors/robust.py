@@ -79,6 +79,7 @@ class _Rows(NamedTuple):
 
     order: Array  # that makes rows neighbours: of x, or for a matrix x of the first fit
     floor: Array
+    fill: Array
     kept: Array  # the rows that set the scale
     spared: Array  # in that order: the rows that are signal, whatever their residual
 
@@ -148,7 +149,7 @@ def _start(curve: Problem) -> tuple[Array, _Rows]:
     order = outliers.order_by(x if x.ndim == 1 else y, y, weights > 0)
     series = outliers.series_of(y[order], weights[order], curve.noise.known)
     shares = jnp.ones_like(y).at[order].set(outliers.first_shares(series, along_x=x.ndim == 1))
-    return shares, _Rows(order, series.floor, shares > 0.5, jnp.zeros(len(y), bool))
+    return shares, _Rows(order, series.floor, series.fill, shares > 0.5, jnp.zeros(len(y), bool))
 
 
 class _Residuals(NamedTuple):
@@ -176,17 +177,18 @@ def _judge(
     y, weights, order = curve.y, curve.design.weights, rows.order
     if curve.design.x.ndim > 1:
         order = only_if(count < 2, lambda: outliers.order_by(y - found.raw, y, weights > 0), order)
-    series = Series(y[order], roots_of(weights[order]), rows.floor)
+    series = Series(y[order], roots_of(weights[order]), rows.floor, rows.fill)
     sizes = outliers.sizes_of(
         series, found.errors[order], jnp.fmax(found.scale, pooled), count >= _STRICT_STEPS
     )
-    spared = ~outliers.is_apart(series, *stop_gradient((found.raw[order], sizes))) & (
-        outliers.shares_of(sizes) < 1
-    )
+    # Rows in an empty window or bin must not break the run that emptied it.
+    known, fitted = jnp.isfinite(found.errors), y - found.raw
+    sizes = jnp.where((~known & (shares < 0.5))[order], jnp.inf, sizes)
+    raw = jnp.where(known, found.raw, y - jnp.nanmean(fitted, where=known))
+    spared = ~outliers.is_apart(series, *stop_gradient((raw[order], sizes))) & (outliers.shares_of(sizes) < 1)
     spared |= rows.spared & (count >= _FREE_STEPS)  # or a row could go in and out for ever
     new = jnp.ones_like(y).at[order].set(jnp.where(spared, 1, outliers.shares_of(sizes)))
     # A row that the fit does not reach keeps its share. Without any fit, all the rows are needed.
-    known = jnp.isfinite(found.errors)
     new = jnp.where(known | ~jnp.any(known), new, shares)
     kept = jnp.where(count < _FREE_STEPS, new > 0.5, rows.kept)
-    return new, _Rows(order, rows.floor, kept, spared)
+    return new, rows._replace(order=order, kept=kept, spared=spared)

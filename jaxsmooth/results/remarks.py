@@ -20,7 +20,7 @@ def remarks(fit: "Fit") -> list[str]:
     x, weights, residuals = np.broadcast_arrays(x, np.asarray(fit.weights), np.asarray(fit.residuals))
     weights = np.where(np.isfinite(residuals), weights, 0)
     with np.errstate(all="ignore"):
-        lines = _far_value(fit, weights, residuals)
+        lines = _far_value(fit, weights)
         return lines or ([] if fit.findings.weighed_correlation else _correlation(fit, x, weights, residuals))
 
 
@@ -28,22 +28,19 @@ def _curves(found: np.ndarray) -> str:
     return f"in {np.sum(found):,} of the curves, " * bool(found.ndim)
 
 
-def _far_value(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list[str]:
-    """The least or greatest value, however often it occurs, if the rest would fit twice in the gap to it."""
-    y = np.where(weights > 0, fit.layout.restore(fit._given[0]), np.nan)
+def _far_value(fit: "Fit", weights: np.ndarray) -> list[str]:
+    """Values beyond a gap in which the rest would fit twice, if they are fewer than the rest."""
+    y, count = np.where(weights > 0, fit.layout.restore(fit._given[0]), np.nan), np.sum(weights > 0, axis=-1)
     for sign in (-1, 1):
-        far = np.fmax.reduce(sign * y, axis=-1, keepdims=True)
-        rest = np.where(sign * y < far, sign * y, np.nan)
-        top, bottom = np.fmax.reduce(rest, axis=-1), np.fmin.reduce(rest, axis=-1)
-        others = np.sum(np.isfinite(rest), axis=-1)
-        found = (far[..., 0] - top > 2 * (top - bottom)) & (top > bottom)
-        found &= (others >= 10) & (2 * others > np.sum(weights > 0, axis=-1))
-        if found.any():
-            value = value_range(sign * far[..., 0][found])
-            return [
-                f"outlier   {_curves(found)}y = {value} lies far outside the rest. "
-                "If it is an error, set it to NaN or pass errors=js.Robust()"
-            ]
+        ordered = np.sort(sign * y, axis=-1)
+        spread = ordered[..., :-1] - np.take_along_axis(ordered, count[..., None] // 20, -1)
+        rest = np.arange(1, y.shape[-1])
+        gaps = (np.diff(ordered) > 2 * spread) & (spread > 0) & (rest >= 10) & (2 * rest > count[..., None])
+        if (found := gaps.any(axis=-1)).any():
+            value = value_range(sign * np.fmax.reduce(ordered, axis=-1)[found])
+            remedy = "set it to NaN" + " or pass errors=js.Robust()" * (fit.findings.kept is None)
+            said = f"y = {value} lies far outside the rest. If it is an error, {remedy}"
+            return [f"outlier   {_curves(found)}{said}"]
     return []
 
 
