@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 
-from benchmarks import coverage, errors, local, mcmc, scale, several, splines
+from benchmarks import coverage, errors, first, local, mcmc, scale, several, splines
 from benchmarks.harness import Job, installed, measure
 
 JOBS = splines.JOBS | several.JOBS | local.JOBS | errors.JOBS | scale.JOBS
@@ -37,7 +37,7 @@ def report(job: Job, peers: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     simulations = [f"coverage-{name}" for name in ("bands", *errors.SIMULATIONS)]
-    names = [*JOBS, "mcmc", *simulations]
+    names = [*JOBS, "mcmc", "first", *simulations]
     parser.add_argument("jobs", nargs="*", help=f"names, or their beginnings: {', '.join(names)}")
     parser.add_argument("--no-peers", action="store_true", help="run jaxsmooth alone")
     arguments = parser.parse_args()
@@ -46,7 +46,8 @@ def main() -> None:
             parser.error(f"no job begins with {start!r}; the jobs are {', '.join(names)}")
     peers = not arguments.no_peers
     runs = {name: partial(report, job, peers) for name, job in JOBS.items()} | {
-        "mcmc": partial(mcmc.run, peers)
+        "mcmc": partial(mcmc.run, peers),
+        "first": partial(first.run, peers),
     }
     timings = tuple(runs)
     runs |= dict(zip(simulations, [partial(coverage.run, peers), *errors.SIMULATIONS.values()], strict=True))

@@ -19,6 +19,9 @@ import hypothesis
 import jax
 import pytest
 
+from jaxsmooth.support import programs
+
+programs.PAYBACK = 0  # each program compiles once, with the flags above
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
@@ -39,7 +42,7 @@ def compiles(caplog):
         caplog.clear()
         with jax.log_compiles():
             call()
-        return any("Compiling" in record.message for record in caplog.records)
+        return any("Finished XLA compilation" in record.message for record in caplog.records)
 
     assert compiles(lambda: jax.jit(lambda x: x + 1)(1.0)), "JAX has changed how it logs."
     return compiles

@@ -81,7 +81,11 @@ def _without_data(problem: Any) -> Problem:
     return replace(problem, design=None, y=None)
 
 
-@compiled("shape", "may_agree")
+def _work(smoother: Smoother, data: Data, shape: tuple[int, ...], *_: Any) -> float:
+    return math.prod(shape) * data.y.shape[-1] * math.prod(smoother.value_shape)
+
+
+@compiled("shape", "may_agree", work=_work)
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
     ndim, storage = len(shape), replace(data.design.storage, curves=math.prod(shape))
     design = replace(data.design, storage=storage)
@@ -106,7 +110,7 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
     return _with_data(problem, data) if not shape and data.y.size <= 4096 else problem
 
 
-@compiled("shape")
+@compiled("shape", work=_work)
 def _build_alone(smoother: BasisSmoother, data: Data, shape: tuple[int, ...]) -> Problem | None:
     def one(smoother: BasisSmoother, data: Data) -> Problem | None:
         if (problem := smoother.prepare_alone(data.design, data.y)) is None:

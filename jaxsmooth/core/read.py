@@ -1,11 +1,13 @@
 """Any function of one curve's problem and value, for each curve of a batch."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsmooth.seam import Problem, Scorable, block_size
@@ -26,13 +28,26 @@ def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, bloc
     return map_batch(function, problem.status.ndim, problem, *args, block=block, split=split)
 
 
-@compiled("function", "options")
+def _work(_: Any, problem: Scorable, value: Array, *arrays: Array, passes: int = 1, **__: Any) -> float:
+    points, rows = max(map(np.size, arrays), default=0), problem.design.weights.shape[-1]
+    curves = max(problem.status.size, value.size // math.prod(problem.smoother.value_shape))
+    return curves * (rows + points) * problem.scan_plan.row_cost * max(1, passes / 16)
+
+
+@compiled("function", "options", "passes", work=_work)
 def read(
-    function: Callable, problem: Scorable, value: Array, *arrays: Array, options: tuple = (), own: tuple = ()
+    function: Callable,
+    problem: Scorable,
+    value: Array,
+    *arrays: Array,
+    options: tuple = (),
+    own: tuple = (),
+    passes: int = 1,
 ) -> Any:
     """function(problem, value, *own, *arrays, *options) for each curve, and NaN where there is no fit.
 
     The value's axes broadcast against the batch's. The curves share the arrays, but for `own`.
+    `passes` says how often the function goes through the rows, where that is many times.
     """
 
     def one(problem: Scorable, value: Array, own: tuple) -> Any:

@@ -14,6 +14,7 @@ from jaxsmooth.engines.penalized.misfit import CLEAR_MISFIT
 from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.inputs.sharded import split_of
 from jaxsmooth.seam import Problem, Scorable, block_size
+from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.seam.storage import Sharded
 from jaxsmooth.search import Choice, Grid, Method, Search, criteria
 from jaxsmooth.search.criteria import Criterion
@@ -69,7 +70,11 @@ class SharedTuning(Tuning):
         return function(batches, self.search, *args)
 
 
-@compiled()
+def _work(problem: Scorable, search: Search, criterion: Criterion) -> float:
+    return search_work(problem) * max(1, search.path_length(problem.smoother) / 64)
+
+
+@compiled(work=_work)
 def choose(problem: Scorable, search: Search, criterion: Criterion) -> Choice:
     """Each curve's value, which is NaN where its status is a failure."""
 

@@ -18,6 +18,7 @@ from jaxsmooth.errors.model import ErrorModel, Findings, Solution, solutions
 from jaxsmooth.inputs.arrays import as_batch, as_floats, is_traced, may_hold, namespace
 from jaxsmooth.inputs.groups import read_labels
 from jaxsmooth.seam import Problem, Smoother, block_size
+from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.search import Search
 from jaxsmooth.search.base import TOLERANCE, ranked
 from jaxsmooth.search.criteria import CRITERIA, reml
@@ -259,7 +260,7 @@ def _search(errors: AR1, batches: Batches, lags: tuple, search: Search) -> _Foun
     return jax.lax.fori_loop(first, stop, improve, _Found._make([*[zero] * 6, jnp.array(True)]))
 
 
-@compiled()
+@compiled(work=lambda batches, *_: 512 * sum(map(search_work, batches)))
 def _correlate(batches: Batches, tuning: Tuning, *args: Any) -> tuple:
     return tuning.map_pools(_correlate_pool, batches, *args, block=block_size(batches[0]) // 128)
 

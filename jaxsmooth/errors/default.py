@@ -31,6 +31,7 @@ from jaxsmooth.errors.neighbours import (
 from jaxsmooth.inputs.arrays import is_traced, may_hold, stays_on_device
 from jaxsmooth.seam import Design, Problem, block_size
 from jaxsmooth.seam.problem import with_y
+from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.seam.storage import Storage
 from jaxsmooth.search import Choice, Scan
 from jaxsmooth.search.base import ranked, score_all
@@ -116,7 +117,7 @@ class _Decision(NamedTuple):
     doubt: Array
 
 
-@compiled()
+@compiled(work=lambda batch, *_: 2 * search_work(batch))
 def _decide(batch: Problem, choice: Choice, fitted: Array) -> _Decision:
     def one(curve: Problem, choice: Choice, fitted: Array) -> _Decision:
         means = evidence.means_of(jnp, curve.design.x, curve.design.weights, curve.y, curve.y - fitted)

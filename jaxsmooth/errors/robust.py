@@ -18,6 +18,7 @@ from jaxsmooth.errors.model import Adjusted, ErrorModel, Findings, Independent, 
 from jaxsmooth.errors.outliers import Series
 from jaxsmooth.seam import Problem, block_size
 from jaxsmooth.seam.problem import reweight
+from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.search import Search
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
@@ -68,7 +69,7 @@ class _Findings(Findings):
         )
 
 
-@compiled()
+@compiled(work=lambda batches, _: 64 * sum(map(search_work, batches)))
 def set_aside(batches: Batches, tuning: Tuning) -> Adjusted:
     block = min(block_size(batches[0]), searches_at_once(batches[0], tuning.search, tuning.criterion))
     return tuning.map_pools(partial(_settle, criterion=tuning.criterion), batches, block=block)

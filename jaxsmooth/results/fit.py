@@ -65,7 +65,7 @@ class Fit(Views):
         """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
         return replace(self, labels=self.labels.in_days) if self.labels.has_times else self
 
-    def _read(self, function: Callable[..., Any], *arrays: Array, **more: tuple) -> Any:
+    def _read(self, function: Callable[..., Any], *arrays: Array, **more: Any) -> Any:
         checks.require_x64()
         return read(function, self.problem, self.choice.value, *arrays, **more)
 
@@ -75,11 +75,13 @@ class Fit(Views):
         rows = self.findings.averages
         return (self.problem.y, self.problem.design.weights) if rows is None else (rows.y, rows.weights)
 
-    def _read_columns(self, function: Callable[..., Any], *arrays: Array, options: tuple) -> Array:
+    def _read_columns(
+        self, function: Callable[..., Any], *arrays: Array, options: tuple, **more: Any
+    ) -> Array:
         """Read entries of L, whose last axis runs over the data, for the rows as they were given."""
         own = (self.findings.averages,)
         return self.layout.restore(
-            self._read(_columns, *arrays, options=(function, options), own=own), unknown=0
+            self._read(_columns, *arrays, options=(function, options), own=own, **more), unknown=0
         )
 
     def _broadcast(self, leaf: Any) -> Array:
@@ -198,7 +200,7 @@ class Fit(Views):
         """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
         return self._at(_predict, x_new, deriv, options=(deriv,))
 
-    def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, **more: tuple) -> Any:
+    def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, **more: Any) -> Any:
         """Read a function at new points. The shape is the batch's, its own, then that of the points."""
         points, layout, shape = self._points(x_new, deriv)
         found = self._read(function, points, *rest, **more)
@@ -274,7 +276,13 @@ class Fit(Views):
         self._points(x_new, deriv, draws=count)
         options, places = (count, *self._band_options(deriv, noise)), np.arange(self.status.size)
         return self._at(
-            bands.draws, x_new, deriv, key, options=options, own=(places.reshape(self.status.shape),)
+            bands.draws,
+            x_new,
+            deriv,
+            key,
+            options=options,
+            own=(places.reshape(self.status.shape),),
+            passes=count,
         )
 
     def matrix(self, x_new: ArrayLike | None = None, deriv: int = 0) -> Array:
@@ -283,10 +291,14 @@ class Fit(Views):
         if x_new is None:
             check_deriv(deriv, self._own_smoother)
             checks.require_matrix_size(self.status.size * size, size)
-            return self.layout.restore(self._read_columns(_own_rows, options=(size, deriv)), axis=-2)
+            return self.layout.restore(
+                self._read_columns(_own_rows, options=(size, deriv), passes=size), axis=-2
+            )
         points, layout, shape = self._points(x_new, deriv)
         checks.require_matrix_size(self.status.size * layout.size, size)
-        rows = self._read_columns(type(self.problem).rows, points[: layout.size], options=(deriv,))
+        rows = self._read_columns(
+            type(self.problem).rows, points[: layout.size], options=(deriv,), passes=layout.size
+        )
         return layout.restore(rows, axis=-2).reshape(*self.status.shape, *shape, size)
 
     def to_scipy(self) -> Any:

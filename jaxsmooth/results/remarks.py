@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def remarks(fit: "Fit") -> list[str]:
     if not fit.problem.design.storage.complete or stays_on_device(fit.problem):
         return []
-    x: Any = fit.problem.design.x
+    x = np.asarray(fit.problem.design.x)
     x = np.asarray(fit.layout.restore(x if x.ndim == fit.status.ndim + 1 else x[..., 0]))
     x, weights, residuals = np.broadcast_arrays(x, np.asarray(fit.weights), np.asarray(fit.residuals))
     weights = np.where(np.isfinite(residuals), weights, 0)
@@ -54,7 +54,9 @@ def _correlation(fit: "Fit", x: Any, weights: np.ndarray, residuals: np.ndarray)
     df = np.asarray(fit.df)
     # A smoother's weight on a row's neighbour falls away as it nears interpolation.
     score, correlation = evidence.correlation_score(np, means, df * np.clip(1 - df / means.count, 0, 1))
-    found = (score > 4) & (correlation > 0) & (np.asarray(fit.rss) > fit.problem.rounding)
+    found = (
+        (score > 4) & (correlation > 0) & (evidence.squares(np, means)[0] > np.asarray(fit.problem.rounding))
+    )
     if not found.any():
         return []
     where = "along x" if smoother.x_ndim == 1 else "from row to row"

@@ -23,7 +23,7 @@ def summary(fit: "Fit") -> str:
         return f"Fit({kind}, traced)"
     names = f" of {fit.labels}" * bool(str(fit.labels))
     batch = f"{' × '.join(map(str, fit.status.shape))} curves, " * bool(fit.status.ndim)
-    bound_count = int(np.sum(fit.at_bound))
+    bound_count = np.count_nonzero(np.asarray(fit.at_bound))
     ended = f"for {bound_count} curves" if fit.status.ndim else "yes"
     lines = [
         f"{kind} fit{names}: {batch}n = {value_range(fit.n, ',')}",

@@ -39,6 +39,7 @@ class ScanPlan(NamedTuple):
     kinked: bool = False  # whether the scores have kinks, and so many shallow dips
     block: int | None = None  # how many values or curves to work on side by side, to bound the memory
     totals_block: int | None = None  # the same, for a score that reads `totals` alone
+    row_cost: float = 1  # of a search, where the smoothing spline's is 1
     detail_df: Callable[[], Array] | None = None  # a df that resolves the finest detail in y
     rough_df: Callable[[Array], Array] | None = None  # df at a value, to about seven digits
     near: Callable[[Array], "Scorable"] | None = None  # a problem that is right to second order about a value
@@ -128,6 +129,11 @@ def block_size(problem: Scorable, reads_rows: bool = True) -> int:
     plan = problem.scan_plan
     planned = plan.block if reads_rows else plan.totals_block or plan.block
     return planned or block_length(problem.design.weights.shape[-1])
+
+
+def search_work(problem: Scorable) -> float:
+    """For `compiled`, of a whole batch."""
+    return problem.status.size * problem.design.weights.shape[-1] * problem.scan_plan.row_cost
 
 
 def rounding_of(squares: Array) -> Array:

@@ -1,14 +1,16 @@
-"""Compiled programs: a bound on those that are kept, and a key for the users' functions inside them."""
+"""Compiled programs: the effort spent on them, a bound on those kept, and a key for users' functions."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, get_opaque_trace_state
 from jax.tree_util import Partial
 
 # Linux allows a process 65,530 memory maps, and a program holds from ten to a few thousand. Past that
@@ -17,13 +19,25 @@ _MAPS = Path("/proc/self/maps")
 _MOST_MAPS, _LEAST_ROOM = 40_000, 10_000
 _uncleared = 0  # the maps that were left the last time
 
+# These halve the time to compile, and the program then runs two to five times slower.
+_HASTE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    _HASTE["xla_cpu_use_fusion_emitters"] = False
+PAYBACK, _CALL = 2**20, 2**12  # in rows. Counts decide, and never the clock, so that a script repeats exactly
+with jax.ensure_compile_time_eval():
+    _UNTRACED = get_opaque_trace_state()
+
 
 def count_maps() -> int:
     return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
 
 
-def compiled(*static: str) -> Callable[[Callable], Any]:
-    """`jit` with the named arguments static. Before a new program can use up the maps, the old ones go."""
+def compiled(*static: str, work: Callable[..., float] | None = None) -> Callable[[Callable], Any]:
+    """`jit` with the named arguments static. Before a new program can use up the maps, the old ones go.
+
+    `work` takes the function's arguments, and gives about as many rows as a spline fit of the same cost.
+    Then the program is compiled in haste, and again in full once it has done enough work to repay that.
+    """
 
     def decorate(function: Callable) -> Any:
         @wraps(function)
@@ -34,7 +48,23 @@ def compiled(*static: str) -> Callable[[Callable], Any]:
                 _uncleared = count_maps()
             return function(*args, **kwargs)
 
-        return jax.jit(traced, static_argnames=static)
+        full = jax.jit(traced, static_argnames=static)
+        if work is None:
+            return full
+        hasty = jax.jit(traced, static_argnames=static, compiler_options=_HASTE)
+        done: dict[tuple, float] = defaultdict(float)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Inside a transformation the caller's options apply. On a GPU, these have not been measured.
+            if get_opaque_trace_state() != _UNTRACED or jax.default_backend() != "cpu":
+                return full(*args, **kwargs)
+            rows = work(*args, **kwargs)
+            program = rows, *[arg if isinstance(arg, FunctionType) else type(arg) for arg in args]
+            done[program] += rows + _CALL
+            return (full if done[program] > PAYBACK else hasty)(*args, **kwargs)
+
+        return call
 
     return decorate
 

@@ -138,8 +138,9 @@ class LocalProblem(Problem):
         rows = self.level.shape[-1]
         plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=block_length(2 * exact.TILE * rows))
         if self.is_small:
-            return plan
-        return plan._replace(size=medium if rows <= 4096 else large, first_df=500, detail_df=self._detail_df)
+            return plan._replace(row_cost=5 * small)
+        size, cost = (medium, 2 * medium) if rows <= 4096 else (large, large / 2)
+        return plan._replace(size=size, row_cost=cost, first_df=500, detail_df=self._detail_df)
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
         design, y = stop_gradient((self.design, y))

@@ -18,6 +18,7 @@ from jaxsmooth.seam import Design, Problem, ScanPlan, Totals
 from jaxsmooth.seam.problem import SamplingError, rougher
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.levels import count_levels
+from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import fields_of, pytree, static, take
 
 
@@ -76,13 +77,16 @@ class AdditiveProblem(JointProblem):
     def term(self, index: int) -> "TermProblem":
         """Unlike the other methods, it also takes a batch."""
         stack, member = self.model.places[index]
-        design = self.design.of_columns(np.array(self.model.columns(index)))
+        design = _of_columns(self.design, np.array(self.model.columns(index)))
         fields = fields_of(self, Problem, design=design, response=None)
         return TermProblem(**fields, whole=self, stack=stack, member=np.full((1,) * self.status.ndim, member))
 
     def misfits(self) -> Array | None:
         scores = super().misfits()
         return None if scores is None else scores.at[np.array(self.model.unchecked, int)].set(0)
+
+
+_of_columns = compiled(work=lambda design, _: design.weights.size)(Design.of_columns)
 
 
 @pytree

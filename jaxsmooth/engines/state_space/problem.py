@@ -35,7 +35,8 @@ class SplineCurve(NaturalSpline):
         index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
 
         def side(messages: Message, index: Array, toward: int) -> tuple:
-            place = jnp.divmod(index, len(self.rows.y))[::-1]
+            steps = jnp.asarray(len(self.rows.y), index.dtype)
+            place = jax.lax.rem(index, steps), jax.lax.div(index, steps)  # `divmod` compiles far more
             gap = toward * (x - self.x[index]) / self.frame.width
             return *take((messages, self.rows.weights, self.rows.y), place), gap, place
 

@@ -108,7 +108,7 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
     (line,) = ax.plot(along, plain.predict(grid, deriv), linewidth=1.8, label=label)
     if kind is not None and np.isfinite(fit.sigma2):
         label = f"{100 * level:g}% {kind} band" if name is None else ""
-        band = plain.band(grid, deriv, level, kind)
+        band = map(np.asarray, plain.band(grid, deriv, level, kind))  # or Matplotlib would iterate in JAX
         ax.fill_between(along, *band, color=line.get_color(), alpha=0.25, linewidth=0, label=label)
     quantity = "effect on " * isinstance(fit, TermFit) + fit.labels.y_name
     if isinstance(fit, TermFit) and live.any():  # partial residuals: y less the other terms
