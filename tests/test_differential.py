@@ -432,3 +432,25 @@ def test_agrees_with_the_definition(case, seed):
 @pytest.mark.parametrize("draw", [(19, 0, 46), (18, 3, 75), (11, 3, 31)], ids=["tensor", "sharded", "banded"])
 def test_a_rare_draw_where_the_normal_equations_lose_digits(draw):
     run(*draw)
+
+
+@pytest.mark.parametrize("count", [96, 600])  # 256 rows: the filter runs in chunks
+def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count):
+    for draw in range(DRAWS):
+        rng = np.random.default_rng([count, draw])
+        u = np.sort(draw_levels(rng, count))
+        level = rng.permutation(np.append(np.arange(count), rng.integers(count, size=count // 2)))
+        y, weights = np.sin(9 * u[level]) + rng.normal(size=len(level)), draw_weights(rng, u[level])
+        rho, tied, lam = pick(rng, 0.3, 0.95), pick(rng, 0, 0.5, 1), 10 ** rng.uniform(-5, 0)
+        options = {"weights": weights, "errors": js.Neighbours(rho, tied)}
+        fit = js.fit(u[level], y, js.SmoothingSpline(lam=lam), **options)
+
+        sums, rows, totals = (np.bincount(level, part) for part in (weights, weights > 0, weights * y))
+        u, sums, rows, totals = (part[sums > 0] for part in (u, sums, rows, totals))
+        sd, ranks = np.sqrt((1 + (rows - 1) * tied) / sums), np.arange(len(u))
+        noise = rho ** np.abs(ranks[:, None] - ranks) * np.outer(sd, sd)
+        contrasts = null_space(np.vander(u, 2).T)
+        covariance = contrasts.T @ (np.abs(u[:, None] - u) ** 3 / 12 / lam + noise) @ contrasts
+        matrix = np.eye(len(u)) - noise @ contrasts @ np.linalg.solve(covariance, contrasts.T)
+        assert_allclose(fit.predict(u), matrix @ (totals / sums), atol=1e-7)
+        assert_allclose(fit.df, np.trace(matrix), rtol=1e-7)
