@@ -82,7 +82,7 @@ def _without_data(problem: Any) -> Problem:
 
 
 def _work(smoother: Smoother, data: Data, shape: tuple[int, ...], *_: Any) -> float:
-    return math.prod(shape) * data.y.shape[-1] * math.prod(smoother.value_shape)
+    return math.prod(shape) * data.y.shape[-1] * max(1, math.prod(smoother.value_shape))
 
 
 @compiled("shape", "may_agree", work=_work)

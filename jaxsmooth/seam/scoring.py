@@ -39,10 +39,10 @@ class ScanPlan(NamedTuple):
     kinked: bool = False  # whether the scores have kinks, and so many shallow dips
     block: int | None = None  # how many values or curves to work on side by side, to bound the memory
     totals_block: int | None = None  # the same, for a score that reads `totals` alone
-    row_cost: float = 1  # of a search, where the smoothing spline's is 1
     detail_df: Callable[[], Array] | None = None  # a df that resolves the finest detail in y
     rough_df: Callable[[Array], Array] | None = None  # df at a value, to about seven digits
     near: Callable[[Array], "Scorable"] | None = None  # a problem that is right to second order about a value
+    row_cost: float = 1  # of a search, where the smoothing spline's is 1
 
 
 @pytree
