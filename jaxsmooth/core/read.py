@@ -30,9 +30,8 @@ def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, bloc
 
 def _work(_: Any, problem: Scorable, value: Array, *arrays: Array, passes: int = 1, **__: Any) -> float:
     points, rows = max(map(np.size, arrays), default=0), problem.design.weights.shape[-1]
-    curves = max(
-        problem.status.size, math.prod(value.shape[: value.ndim - len(problem.smoother.value_shape)])
-    )
+    values = math.prod(value.shape[: value.ndim - len(problem.smoother.value_shape)])
+    curves = max(problem.status.size, values)
     return curves * (rows + points) * problem.scan_plan.row_cost * max(1, passes / 16)
 
 

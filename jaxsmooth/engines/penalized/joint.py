@@ -322,7 +322,5 @@ class JointProblem(BasisProblem):
     def scan_plan(self) -> ScanPlan:
         block = block_length(self.gram.shape[-1] ** 2 // 2)
         rows = block_length(self.design.weights.shape[-1])
-        cost = 1 + 4 * self.gram.shape[-1] ** 2 / max(
-            self.design.weights.shape[-1], 1
-        )  # a stream has no rows
+        cost = 1 + 4 * self.gram.shape[-1] ** 2 / (self.design.weights.shape[-1] or 1)  # a stream has none
         return ScanPlan(block=min(rows, block), totals_block=block, row_cost=cost, near=self.near)
