@@ -26,7 +26,7 @@ from jaxsmooth.support.distinct import row_keys
 from jaxsmooth.support.levels import opens_level
 from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.programs import compiled
-from jaxsmooth.support.text import value_range
+from jaxsmooth.support.text import in_curves, value_range
 from jaxsmooth.trees import fields_of, map_fields, pytree, traced
 
 _RANGES = {"rho": "It must lie in [0, 1).", "tied": "It must lie in [0, 1].", "copies": "Give 1, 2, 3, …"}
@@ -107,9 +107,7 @@ class NeighbourFindings(Findings):
             (rho > 0, f"correlated, with ρ {value_range(rho[rho > 0], '.3g')} between neighbours"),
             (doubt > 0, f"perhaps correlated, but {reasons}. If that is noise, pass errors=js.AR1()"),
         ]
-        said = [
-            f"in {np.sum(own):,} of the curves, " * (own.size > 1) + text for own, text in parts if own.any()
-        ]
+        said = [in_curves(own) + text for own, text in parts if own.any()]
         return ["errors    " + ("; ".join(said) or "independent")]
 
 

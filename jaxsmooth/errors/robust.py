@@ -164,11 +164,10 @@ def _residuals(given: Problem, refitted: Problem, shares: Array, rows: _Rows, va
     is that of the fit without its row, in its own s.d."""
     raw, weights = given.y - refitted.fitted(value), given.design.weights
     leverage = jnp.clip(jnp.nan_to_num(given.leverage(value)), 0, 1 - 1e-9)
-    kept = rows.kept
     known = (weights > 0) & jnp.isfinite(raw) & (refitted.status < FIRST_FAILURE)
     factors = jnp.sqrt(jnp.where(known, weights, 1) / (1 - leverage)) * (1 - (1 - shares) * leverage)
     return _Residuals(
-        raw, *outliers.centred(jnp.where(known, jnp.where(known, raw, 0) * factors, jnp.nan), kept)
+        raw, *outliers.centred(jnp.where(known, jnp.where(known, raw, 0) * factors, jnp.nan), rows.kept)
     )
 
 

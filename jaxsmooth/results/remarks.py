@@ -1,12 +1,12 @@
 """What a summary says of residuals that do not look as the fit assumed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxsmooth.errors import evidence
 from jaxsmooth.inputs.arrays import stays_on_device
-from jaxsmooth.support.text import value_range
+from jaxsmooth.support.text import in_curves, value_range
 
 if TYPE_CHECKING:
     from jaxsmooth.results.fit import Fit
@@ -15,17 +15,11 @@ if TYPE_CHECKING:
 def remarks(fit: "Fit") -> list[str]:
     if not fit.problem.design.storage.complete or stays_on_device(fit.problem):
         return []
-    x = np.asarray(fit.problem.design.x)
-    x = np.asarray(fit.layout.restore(x if x.ndim == fit.status.ndim + 1 else x[..., 0]))
-    x, weights, residuals = np.broadcast_arrays(x, np.asarray(fit.weights), np.asarray(fit.residuals))
+    weights, residuals = np.asarray(fit.weights), np.asarray(fit.residuals)
     weights = np.where(np.isfinite(residuals), weights, 0)
     with np.errstate(all="ignore"):
         lines = _far_value(fit, weights)
-        return lines or ([] if fit.findings.weighed_correlation else _correlation(fit, x, weights, residuals))
-
-
-def _curves(found: np.ndarray) -> str:
-    return f"in {np.sum(found):,} of the curves, " * bool(found.ndim)
+        return lines or ([] if fit.findings.weighed_correlation else _correlation(fit, weights, residuals))
 
 
 def _far_value(fit: "Fit", weights: np.ndarray) -> list[str]:
@@ -40,14 +34,15 @@ def _far_value(fit: "Fit", weights: np.ndarray) -> list[str]:
             value = value_range(sign * np.fmax.reduce(ordered, axis=-1)[found])
             remedy = "set it to NaN" + " or pass errors=js.Robust()" * (fit.findings.kept is None)
             said = f"y = {value} lies far outside the rest. If it is an error, {remedy}"
-            return [f"outlier   {_curves(found)}{said}"]
+            return [f"outlier   {in_curves(found)}{said}"]
     return []
 
 
-def _correlation(fit: "Fit", x: Any, weights: np.ndarray, residuals: np.ndarray) -> list[str]:
+def _correlation(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list[str]:
     """Between neighbours in x, or for a matrix x in the table."""
     smoother = fit.problem.smoother
-    x = x if smoother.x_ndim == 1 else np.broadcast_to(np.arange(x.shape[-1]), x.shape)
+    along = fit.layout.restore(fit.problem.design.x) if smoother.x_ndim == 1 else np.arange(fit.layout.size)
+    x = np.broadcast_to(np.asarray(along), residuals.shape)
     order = np.argsort(x, axis=-1)
     x, weights, residuals = (np.take_along_axis(a, order, -1) for a in (np.nan_to_num(x), weights, residuals))
     means = evidence.means_of(np, x, weights, np.nan_to_num(residuals), residuals)
@@ -63,6 +58,6 @@ def _correlation(fit: "Fit", x: Any, weights: np.ndarray, residuals: np.ndarray)
     column = "" if smoother.x_ndim == 1 else "column=…"
     remedy = f"pass errors=js.AR1({column})" if smoother.penalized else "use a spline with errors=js.AR1()"
     return [
-        f"errors    {_curves(found)}the residuals are correlated {where}, so bands are too narrow. "
+        f"errors    {in_curves(found)}the residuals are correlated {where}, so bands are too narrow. "
         f"Unless the fit is too smooth, {remedy}"
     ]

@@ -19,7 +19,7 @@ _MAPS = Path("/proc/self/maps")
 _MOST_MAPS, _LEAST_ROOM = 40_000, 10_000
 _uncleared = 0  # the maps that were left the last time
 
-# These halve the time to compile, and the program then runs two to five times slower.
+# These halve the time to compile, and the program then runs two to ten times slower.
 _HASTE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 if jax.__version_info__ < (0, 11):
     _HASTE["xla_cpu_use_fusion_emitters"] = False

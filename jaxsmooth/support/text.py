@@ -18,6 +18,11 @@ def value_range(values: ArrayLike, style: str = ".4g") -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
+def in_curves(found: np.ndarray) -> str:
+    """The opening of a remark about some curves of a batch."""
+    return f"in {np.sum(found):,} of the curves, " * (found.size > 1)
+
+
 def as_call(record: Any) -> str:
     """The call that builds it, without defaults, and with large arrays given by shape."""
 
