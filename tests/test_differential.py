@@ -248,6 +248,11 @@ def alone(fit, x, curves, weights):
     return [(fit(js.fit, x, curves[0], weights=weights[0]), curves[0], weights[0])]
 
 
+def in_haste(fit, x, curves, weights):
+    """As `alone`. The test has the programs take the routes of a first call."""
+    return alone(fit, x, curves, weights)
+
+
 def jitted(fit, x, curves, weights, function=jax.jit(js.fit, static_argnames="criterion")):  # noqa: B008
     return [(fit(function, x, curves[0], weights=weights[0]), curves[0], weights[0])]
 
@@ -351,6 +356,10 @@ CASES = [
     (additive, reweighted, 480, False),
     (smoothing_spline, reweighted, 480, False),
     (local, reweighted, 240, False),
+    (smoothing_spline, in_haste, 1200, True),  # one chunk
+    (gaussian_tree, in_haste, 1200, True),  # every leaf, point by point
+    (pspline, in_haste, 240, True),
+    (additive, in_haste, 96, True),
 ]
 
 
@@ -414,7 +423,9 @@ def run(case, seed, draw):
 @pytest.mark.parametrize(
     "case", range(len(CASES)), ids=[f"{f.__name__}-{route.__name__}-{rows}" for f, route, rows, _ in CASES]
 )
-def test_agrees_with_the_definition(case, seed):
+def test_agrees_with_the_definition(case, seed, monkeypatch):
+    if CASES[case][1] is in_haste:
+        monkeypatch.setattr("jaxsmooth.support.programs.PAYBACK", np.inf)
     failures, unjudged = [], []
     for draw in range(DRAWS):
         try:

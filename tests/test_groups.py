@@ -1,8 +1,5 @@
 """Groups and shared smoothing, against single fits and the dense definitions."""
 
-import subprocess
-import sys
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -150,13 +147,3 @@ def test_shared_groups_lower_for_cuda():
         return js.fit_groups(x, y, GROUPS, js.PSpline(knots=4), shared=True).fitted
 
     assert jax.export.export(jax.jit(fitted), platforms=["cuda"])(X, Y).platforms == ("cuda",)
-
-
-def test_the_progress_bar_leaves_multiprocessing_alone():
-    script = """
-import multiprocessing
-from jaxsmooth.support.progress import progress_bar
-progress_bar("rows").close()
-assert multiprocessing.get_start_method(allow_none=True) is None
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

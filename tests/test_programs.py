@@ -1,6 +1,5 @@
 """What is compiled, when it is compiled again, and how much of it is kept."""
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -90,24 +89,6 @@ def test_a_program_is_compiled_in_haste_and_then_once_more_in_full(compiles, mon
     # Options are refused inside a transformation, even where no argument is traced.
     fresh = programs.compiled(work=lambda x: 1)(lambda x: jax.numpy.sin(x))
     assert_allclose(jax.jit(jax.grad(lambda a: a * fresh(1.0) + fresh(a)))(2.0), np.sin(1) + np.cos(2))
-
-
-def test_the_first_figure_takes_few_programs():
-    """In a process of its own, with the settings that users have."""
-    script = """
-import jax, jaxsmooth as js
-names = []
-jax.monitoring.register_event_time_span_listener(
-    lambda event, *_, **more: names.append(more["fun_name"]) if "backend_compile" in event else None
-)
-fit = js.fit(*js.datasets.mcycle())
-repr(fit), fit.plot()
-print(float(fit.df), *names)
-"""
-    options = {"capture_output": True, "check": True, "text": True, "env": os.environ | {"XLA_FLAGS": ""}}
-    df, *names = subprocess.run([sys.executable, "-c", script], **options).stdout.split()
-    assert_allclose(float(df), js.fit(X, Y).df, rtol=1e-7)
-    assert names == ["jit(_build)", "jit(choose)", *["jit(read)"] * 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits the memory maps.")

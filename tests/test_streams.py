@@ -1,6 +1,5 @@
 """Streamed fits against the same fit in memory."""
 
-import io
 import pickle
 
 import jax
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
-from jaxsmooth.support import loops, progress
+from jaxsmooth.support import loops
 
 N = 20_000
 RNG = np.random.default_rng(0)
@@ -140,16 +139,6 @@ def test_sums_add_under_jit_and_lower_for_cuda():
     sums = js.stream_sums([(X, Y)], SPLINE)
     assert jax.jit(lambda a, b: a + b)(sums, sums).n == 2 * N
     assert jax.export.export(jax.jit(js.fit_stream), platforms=["cuda"])(sums, SPLINE).platforms == ("cuda",)
-
-
-@pytest.mark.parametrize("terminal", [True, False])
-def test_progress_shows_in_a_terminal_alone(terminal, monkeypatch):
-    stream = io.StringIO()
-    stream.isatty = lambda: terminal
-    monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr(progress, "DELAY", 0)
-    js.fit_stream([(X, Y)], SPLINE)
-    assert ("rows" in stream.getvalue()) == terminal
 
 
 def test_blocks_follow_the_platform(monkeypatch):

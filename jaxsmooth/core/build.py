@@ -21,7 +21,7 @@ from jaxsmooth.seam.scoring import rounding_of
 from jaxsmooth.seam.storage import Storage
 from jaxsmooth.smoothers.modelled import BasisSmoother
 from jaxsmooth.support.loops import block_length, map_batch
-from jaxsmooth.support.programs import compiled
+from jaxsmooth.support.programs import compiled, in_haste
 
 T = TypeVar("T")
 _MANY_DESIGNS = 512  # fewer are not worth compiling another engine for
@@ -118,6 +118,8 @@ def _build_alone(smoother: BasisSmoother, data: Data, shape: tuple[int, ...]) ->
         status, rounding = jnp.maximum(problem.status, data.status), rounding_of(data.design.squares(data.y))
         return replace(_without_data(problem), status=status, rounding=rounding)
 
+    if in_haste():  # a second engine would take longer to compile than it saves
+        return None
     block = block_length(8 * data.y.shape[-1])
     problem = map_batch(one, len(shape), smoother, data, block=block, split=data.design.storage.curve_split)
     return problem and replace(problem, status=jnp.broadcast_to(problem.status, shape))

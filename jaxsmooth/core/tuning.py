@@ -107,7 +107,7 @@ def _first_cause(earlier: jax.Array, later: jax.Array) -> jax.Array:
 def _choose_shared(batches: Batches, search: Search, criterion: Criterion) -> list[tuple]:
     pooled, search = pool(batches, search)
     common = choose(pooled, search, criterion)
-    noise = replace(pooled.noise, pooled=criteria.noise_variance(pooled, common.value))
+    noise = replace(pooled.noise, pooled=criteria.noise_variance(pooled, pooled.totals(common.value)))
 
     def of_batch(batch: Problem) -> tuple:
         value, path, its_noise = with_axes((common.value, common.path, noise), batch.status.ndim)

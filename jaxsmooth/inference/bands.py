@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.scipy.special import betainc, gammainc
+from jax.scipy.special import gammainc
 
 from jaxsmooth.inference.noise import estimate_noise
 from jaxsmooth.seam import Problem, block_size
@@ -26,6 +26,26 @@ from jaxsmooth.support.numerics import ratio
 Deriv = Any  # an order, or for a surface a tuple of them
 _BIAS_SHARE = 0.2  # of the variance of a smooth part. The bias does not follow the noise function
 _MAXIMA = 2000  # simulated, for a simultaneous band in several variables
+# A double-exponential rule for integrals of exp(−u) × a function that may be infinite at u = 0.
+_STEPS = np.arange(-4.25, 3.8, 1 / 8)
+_NODES = np.exp(_STEPS - np.exp(-_STEPS))
+_WEIGHTS = (1 + np.exp(-_STEPS)) * _NODES * np.exp(-_NODES)
+
+
+class Spread(NamedTuple):
+    """The numbers that a summary and every band read. One program finds them, so the others need not."""
+
+    curve_df: Array
+    df: Array
+    rss: Array
+    sigma2: Array
+    freedom: Array  # of the estimate of σ²
+
+
+def spread_of(problem: Problem, value: Array) -> Spread:
+    totals = problem.totals(value)
+    own = problem.curve_df(value, totals.df)
+    return Spread(own, totals.df, totals.rss, *criteria.noise_variance(problem, totals))
 
 
 class _Error(NamedTuple):
@@ -36,32 +56,36 @@ class _Error(NamedTuple):
     draw: Callable[[Array], Array]  # from a key
     new_variance: Array  # of a new observation of weight 1
     freedom: Array  # of the estimate of σ²
-    df: Array
+    df: Callable[[], Array]  # of the debiased fit
 
 
-def standard_error(problem: Problem, value: Array, x: Array, deriv: Deriv) -> Array:
-    return jnp.sqrt(criteria.sigma2(problem, value) * problem.variance(value, x, deriv))
+def standard_error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deriv) -> Array:
+    return jnp.sqrt(spread.sigma2 * problem.variance(value, x, deriv))
 
 
-def noise_sd(problem: Problem, value: Array, x: Array) -> Array:
+def noise_sd(problem: Problem, value: Array, spread: Spread, x: Array) -> Array:
     noise, _ = estimate_noise(problem, value, True)
-    return jnp.sqrt(criteria.sigma2(problem, value) * noise.at(x, noise.factors))
+    return jnp.sqrt(spread.sigma2 * noise.at(x, noise.factors))
 
 
-def _error(problem: Problem, value: Array, x: Array, deriv: Deriv, varying: bool) -> _Error:
-    sigma2, freedom = criteria.noise_variance(problem, value)
+def _error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deriv, varying: bool) -> _Error:
+    sigma2, freedom = spread.sigma2, spread.freedom
     noise, factors = estimate_noise(problem, value, varying)
     if factors is not None:
-        factors += _BIAS_SHARE * (1 - problem.df_limits()[0] / problem.totals(value).df) * (1 - factors)
-    estimate, (debiased, its_value) = problem.curve(value)(x, deriv), problem.debiased(value, deriv)
+        factors += _BIAS_SHARE * (1 - problem.df_limits()[0] / spread.df) * (1 - factors)
+    bends = problem.smoother.penalized and x.ndim == 1 and deriv == 0 and problem.design.x.size
+    estimate, bend = (
+        _with_bend(problem, value, x) if bends else (problem.curve(value)(x, deriv), jnp.zeros(len(x)))
+    )
+    debiased, its_value = problem.debiased(value, deriv)
     # About half of the squared distance is noise, which the sampling error has counted.
     bias = math.sqrt(0.5) * (debiased.curve(its_value)(x, deriv) - estimate)
     sampling = debiased.sampling_error(its_value, factors)
 
-    variance, bend = sigma2 * sampling.variance(x, deriv) + bias**2, jnp.zeros_like(estimate)
-    if problem.smoother.penalized and x.ndim == 1 and deriv == 0 and problem.design.x.size:
+    variance = sigma2 * sampling.variance(x, deriv) + bias**2
+    if bends:
         # No row vouches for a bend inside a gap. The posterior variance bounds the doubt about it.
-        room, bend = sigma2 * problem.variance(value, x, 0) - variance, _bend(problem, value, x)
+        room = sigma2 * problem.variance(value, x, 0) - variance
         bend *= jax.lax.rsqrt(1 + ratio(bend**2, jnp.maximum(room, 1e-9 * variance)))
 
     def draw(key: Array) -> Array:
@@ -72,21 +96,29 @@ def _error(problem: Problem, value: Array, x: Array, deriv: Deriv, varying: bool
     new_variance = sigma2 * noise.at(x, noise.factors * noise.margins)
     # A search that ends at its roughest fit leaves a tenth of the rows free. On a handful, t would explode.
     freedom = jnp.maximum(freedom, jnp.minimum(1.5, 20 * freedom / problem.n))
-    return _Error(estimate, variance + bend**2, draw, new_variance, freedom, debiased.curve_df(its_value))
+    return _Error(
+        estimate,
+        variance + bend**2,
+        draw,
+        new_variance,
+        freedom,
+        lambda: spread_of(debiased, its_value).curve_df,
+    )
 
 
-def _bend(problem: Problem, value: Array, x: Array) -> Array:
-    """The curve's distance from its chord between the data on either side of each point."""
+def _with_bend(problem: Problem, value: Array, x: Array) -> tuple[Array, Array]:
+    """The curve, and its distance from its chord between the data on either side of each point."""
     design = problem.design.with_all_levels()
     after = jnp.searchsorted(design.levels, x)
     left, right = design.levels[jnp.clip(jnp.stack([after - 1, after]), 0, design.level_count - 1)]
     low, middle, high = problem.curve(value)(jnp.concatenate([left, x, right]), 0).reshape(3, -1)
-    return jnp.where(left < right, middle - low - (high - low) * ratio(x - left, right - left), 0)
+    return middle, jnp.where(left < right, middle - low - (high - low) * ratio(x - left, right - left), 0)
 
 
 def band(
     problem: Problem,
     value: Array,
+    spread: Spread,
     x: Array,
     weights: Array,
     level: Array,
@@ -95,14 +127,15 @@ def band(
     varying: bool,
 ) -> tuple[Array, Array]:
     """The lower and upper limits at k points. `weights` are those of new observations there."""
-    error = _error(problem, value, x, deriv, varying)
+    error = _error(problem, value, spread, x, deriv, varying)
     variance = error.variance + error.new_variance / weights if kind == "prediction" else error.variance
     sd = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
     if kind != "simultaneous":
         critical = _critical_value(_crossing_chance, 1 - level, error.freedom, 0.0)
     elif x.ndim == 1:
         # Rice's count, for an error with df equally strong frequencies and one more for the ends.
-        frequencies = jnp.clip(2 * (error.df - 1), 0, error.df + 1)  # a single df has one shape
+        df = error.df()
+        frequencies = jnp.clip(2 * (df - 1), 0, df + 1)  # a single df has one shape
         crossings = frequencies * math.sqrt((2 * deriv + 1) / (2 * deriv + 3))
         critical = _critical_value(_crossing_chance, 1 - level, error.freedom, crossings)
     else:
@@ -113,9 +146,15 @@ def band(
 
 
 def _crossing_chance(c: Array, freedom: Array, crossings: Array) -> Array:
-    """A bound on the chance that Student's t, moving along a curve, is anywhere beyond ±c."""
-    share = freedom / (freedom + c**2)
-    return betainc(freedom / 2, 0.5, share) + crossings * share ** (freedom / 2)
+    """A bound on the chance that Student's t, moving along a curve, is anywhere beyond ±c.
+
+    In r = ν/2 log(1 + t²/ν), the density is exp(−r)/√(1 − exp(−2r/ν)). `betainc` is far dearer to compile.
+    """
+    r = freedom / 2 * jnp.log1p(c**2 / freedom)
+    beyond, whole = (
+        jax.lax.rsqrt(-jnp.expm1(-2 * (start + _NODES) / freedom)) @ _WEIGHTS for start in (r, 0)
+    )
+    return jnp.exp(-r) * (beyond / whole + crossings)
 
 
 def _simulated_chance(c: Array, freedom: Array, maxima: Array) -> Array:
@@ -139,7 +178,7 @@ def _critical_value(
 
         return follow_root(miss, jax.lax.fori_loop(0, 48, halve, jnp.array(16.0)), args)
 
-    # The chance has no derivative in the freedom, and is slow above 10⁴. So log c is taken as linear in
+    # `gammainc` is slow above 10⁴ degrees of freedom. So log c is taken as linear in
     # 1/freedom, through two close points.
     nodes = jnp.maximum(stop_gradient(1 / freedom), 1e-4) * np.array([1, 1.001])
     first, second = jax.vmap(solve)(1 / nodes)
@@ -150,6 +189,7 @@ def _critical_value(
 def draws(
     problem: Problem,
     value: Array,
+    spread: Spread,
     place: Array,
     x: Array,
     key: Array,
@@ -158,7 +198,7 @@ def draws(
     varying: bool,
 ) -> Array:
     """Curves from the distribution behind the bands, of shape (count, k), for this place in a batch."""
-    error = _error(problem, value, x, deriv, varying)
+    error = _error(problem, value, spread, x, deriv, varying)
     scale_key, curve_key = jax.random.split(jax.random.fold_in(key, place))
     block = max(1, min(block_size(problem) // 8, block_length(len(x))))
     errors = map_blocks(error.draw, jax.random.split(curve_key, count), block)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import stop_gradient
+from jax.lax import optimization_barrier, stop_gradient
 
 from jaxsmooth.inputs.arrays import as_batch, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
@@ -114,6 +114,11 @@ def screen(x: Any, y: Any, weights: Any, batch_ndim: int) -> tuple:
     return observed, jnp.where(live, y, 0), jnp.where(live, weights, 0), known, status
 
 
+def _order(x: Array) -> Array:
+    """Without the barrier, XLA sorts a constant x as it compiles, which takes 16 s for 10⁵ rows."""
+    return jnp.argsort(optimization_barrier(stop_gradient(x)))
+
+
 @compiled("sort", "by_column", "batch_ndim")
 def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int) -> Arranged:
     """`arrange` as pure JAX."""
@@ -123,7 +128,7 @@ def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, ba
 
     if x.ndim == 1:
         # One sort serves every curve, because it does not depend on which rows are missing.
-        order = jnp.argsort(stop_gradient(x))
+        order = _order(x)
         levels, level_count = _levels(with_axes(x[order], batch_ndim), live[..., order])
         if sort:
             x, y, weights, live = x[order], y[..., order], weights[..., order], live[..., order]
@@ -131,7 +136,7 @@ def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, ba
     else:
         levels, level_count = jnp.zeros((*live.shape[:-1], 0)), count_distinct(jnp, row_keys(jnp, x), live)
         if by_column:
-            order = jnp.argsort(stop_gradient(x.T))
+            order = _order(x.T)
             levels, _ = _levels(with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order])
 
     design = Design.of(jnp, with_axes(x, batch_ndim), weights, (levels, level_count), count)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,14 @@ from jaxsmooth.status import Status
 from jaxsmooth.support import checks
 from jaxsmooth.trees import pytree, static
 
+T = TypeVar("T")
 
-def lazy(compute: Callable[[Any], Array]) -> Array:
+
+def lazy(compute: Callable[[Any], T]) -> T:
     """A `cached_property` that does not keep a traced result, which would outlive its trace."""
 
     @wraps(compute)
-    def get(self: Any) -> Array:
+    def get(self: Any) -> T:
         result = self.__dict__[compute.__name__] if compute.__name__ in self.__dict__ else compute(self)
         if not is_traced(result):
             self.__dict__[compute.__name__] = result
@@ -138,14 +140,24 @@ class Fit(Views):
         return jnp.zeros_like(self.weights, bool) if kept is None else self.layout.restore(kept, -1, 1) < 0.5
 
     @lazy
+    def _spread(self) -> bands.Spread:
+        return self._read(bands.spread_of)
+
+    @property
     def df(self) -> Array:
         """tr L. Each term of an additive model has its share, and the intercept takes the remaining 1."""
-        return self._read(type(self.problem).curve_df)
+        return self._spread.curve_df
 
-    rss = _score(criteria.rss)
-    """Σ wᵢ(yᵢ − ŷᵢ)²."""
-    sigma2 = _score(criteria.sigma2)
-    """RSS / (n − df), the noise variance at weight 1."""
+    @property
+    def rss(self) -> Array:
+        """Σ wᵢ(yᵢ − ŷᵢ)²."""
+        return self._spread.rss
+
+    @property
+    def sigma2(self) -> Array:
+        """RSS / (n − df), the noise variance at weight 1."""
+        return self._spread.sigma2
+
     gcv = _score(criteria.gcv)
     """RSS / (1 − df/n)²."""
     aicc = _score(criteria.aicc)
@@ -210,27 +222,26 @@ class Fit(Views):
         if self.status.ndim:
             raise ValueError(f"`{method}` takes one curve here. Pick it from the batch with fit[i].")
 
-    def _require_sigma2(self) -> None:
-        if not is_traced(self.sigma2) and np.all(np.isnan(self.sigma2)):
+    def _required_spread(self) -> bands.Spread:
+        spread = self._spread
+        if not is_traced(spread) and np.all(np.isnan(spread.sigma2)):
             raise ValueError(
                 "This fit leaves no residual degrees of freedom, so σ² cannot be estimated. "
                 "Smooth more, add data, or pass the known errors as `sigma`."
             )
+        return spread
 
     def _band_options(self, deriv: int, noise: str) -> tuple[int, bool]:
         checks.require_name(noise, "noise", ("auto", "constant"))
-        self._require_sigma2()
         return deriv, noise == "auto"
 
     def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
         """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
-        self._require_sigma2()
-        return self._at(bands.standard_error, x_new, deriv, options=(deriv,))
+        return self._at(bands.standard_error, x_new, deriv, options=(deriv,), own=(self._required_spread(),))
 
     def noise(self, x_new: ArrayLike) -> Array:
         """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
-        self._require_sigma2()
-        return self._at(bands.noise_sd, x_new, 0, options=())
+        return self._at(bands.noise_sd, x_new, 0, own=(self._required_spread(),))
 
     def band(
         self,
@@ -266,7 +277,9 @@ class Fit(Views):
         known = self.problem.noise.known and kind == "prediction"
         weights = read_new_weights(weights, sigma, known, shape, len(points))
         options = (kind, *self._band_options(deriv, noise))
-        return self._at(bands.band, x_new, deriv, weights, level, options=options)
+        return self._at(
+            bands.band, x_new, deriv, weights, level, options=options, own=(self._required_spread(),)
+        )
 
     def draws(
         self, key: Array, x_new: ArrayLike, deriv: int = 0, count: int = 100, noise: str = "auto"
@@ -281,7 +294,10 @@ class Fit(Views):
             deriv,
             key,
             options=options,
-            own=(places.reshape(self.status.shape),),
+            own=(
+                self._required_spread(),
+                places.reshape(self.status.shape),
+            ),
             passes=count,
         )
 

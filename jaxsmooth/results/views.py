@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from jax.typing import ArrayLike
 
 from jaxsmooth.search.criteria import Score
+from jaxsmooth.support.progress import task
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +42,8 @@ class Views:
         """
         from jaxsmooth.results.plot.curves import draw_fit
 
-        return draw_fit(self, ax, deriv, level, kind)
+        with task("plotting"):
+            return draw_fit(self, ax, deriv, level, kind)
 
     def plot_criterion(
         self: Any, ax: "Axes | None" = None, *, against: str = "value", criterion: str | Score | None = None

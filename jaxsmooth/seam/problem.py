@@ -104,9 +104,9 @@ class Problem(Scorable):
         indices = jnp.arange(len(x))
         return map_blocks(lambda i: pull_back(jax.nn.one_hot(i, len(x)))[0], indices, block_size(self))
 
-    def curve_df(self, value: Array) -> Array:
-        """The df to report: that of `curve`, which may be a part of the whole, to full accuracy."""
-        return self.totals(value).df
+    def curve_df(self, value: Array, total: Array) -> Array:
+        """The df to report: that of `curve`, which may be a part of the `total`, to full accuracy."""
+        return total
 
     def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
         """For MCMC: a random function with the `variance`. One key gives one function at any points."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxsmooth.seam import Scorable
+from jaxsmooth.seam import Scorable, Totals
 from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.support.programs import snapshot
 from jaxsmooth.trees import pytree, static
@@ -38,20 +38,14 @@ def rss(problem: Scorable, value: Array) -> Array:
     return problem.totals(value).rss
 
 
-def noise_variance(problem: Scorable, value: Array) -> tuple[Array, Array]:
-    """σ², and the degrees of freedom of that estimate."""
+def noise_variance(problem: Scorable, totals: Totals) -> tuple[Array, Array]:
+    """σ², which is NaN at df = n, and the degrees of freedom of that estimate."""
     if problem.noise.known:
         return jnp.ones(()), jnp.full((), jnp.inf)
     if problem.noise.pooled is not None:
         return problem.noise.pooled
-    totals = problem.totals(value)
     freedom = problem.n - totals.df
     return jnp.where(freedom > 1e3 * EPS * problem.n, ratio(totals.rss, freedom), jnp.nan), freedom
-
-
-def sigma2(problem: Scorable, value: Array) -> Array:
-    """RSS / (n − df), and NaN at df = n."""
-    return noise_variance(problem, value)[0]
 
 
 def cv(problem: Scorable, value: Array) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -13,56 +13,84 @@ import numpy as np
 from jax.extend.core import Literal, get_opaque_trace_state
 from jax.tree_util import Partial
 
+from jaxsmooth.support.progress import task
+
 # Linux allows a process 65,530 memory maps, and a program holds from ten to a few thousand. Past that
 # limit, compiling is a segmentation fault.
 _MAPS = Path("/proc/self/maps")
 _MOST_MAPS, _LEAST_ROOM = 40_000, 10_000
 _uncleared = 0  # the maps that were left the last time
 
-# These halve the time to compile, and the program then runs two to ten times slower.
-_HASTE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+# These cut the time to compile to a third, and the program then runs two to ten times slower.
+_HASTE = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_disable_hlo_passes": "simplify-while-loops,while-loop-invariant-code-motion",
+}
 if jax.__version_info__ < (0, 11):
     _HASTE["xla_cpu_use_fusion_emitters"] = False
 PAYBACK, _CALL = 2**20, 2**12  # in rows. Counts decide, and never the clock, so that a script repeats exactly
+_LONG = 2**22  # rows that may take seconds
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
+_haste = jax.make_user_context(False)  # a key of JAX's caches, so an inner `jit` has a trace for each tier
+
+
+def in_haste() -> bool:
+    """While tracing: whether the program will do so little work that the shortest code is best."""
+    return _haste.value
 
 
 def count_maps() -> int:
     return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
 
 
+def _make_room() -> None:
+    """Before a new program can use up the maps, the old ones go."""
+    global _uncleared
+    if count_maps() > max(_MOST_MAPS, _uncleared + _LEAST_ROOM):
+        jax.clear_caches()
+        _uncleared = count_maps()
+
+
 def compiled(*static: str, work: Callable[..., float] | None = None) -> Callable[[Callable], Any]:
-    """`jit` with the named arguments static. Before a new program can use up the maps, the old ones go.
+    """`jit` with the named arguments static, for each of the library's programs.
 
     `work` takes the function's arguments, and gives about as many rows as a spline fit of the same cost.
     Then the program is compiled in haste, and again in full once it has done enough work to repay that.
     """
 
     def decorate(function: Callable) -> Any:
-        @wraps(function)
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            global _uncleared
-            if count_maps() > max(_MOST_MAPS, _uncleared + _LEAST_ROOM):
-                jax.clear_caches()
-                _uncleared = count_maps()
-            return function(*args, **kwargs)
+        def tier(haste: bool) -> Callable:
+            @partial(jax.jit, static_argnames=static, compiler_options=_HASTE if haste else None)
+            @wraps(function)
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                _make_room()
+                with task("computing") as job, _haste(haste or in_haste()):
+                    job.compiling = True
+                    job.may_be_long()
+                    return function(*args, **kwargs)
 
-        full = jax.jit(traced, static_argnames=static)
-        if work is None:
-            return full
-        hasty = jax.jit(traced, static_argnames=static, compiler_options=_HASTE)
+            return traced
+
+        full, hasty = tier(False), tier(True)
         done: dict[tuple, float] = defaultdict(float)
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Inside a transformation the caller's options apply. On a GPU, these have not been measured.
-            if get_opaque_trace_state() != _UNTRACED or jax.default_backend() != "cpu":
+            if get_opaque_trace_state() != _UNTRACED:  # the caller's options apply
                 return full(*args, **kwargs)
-            rows = work(*args, **kwargs)
-            program = rows, *[arg if isinstance(arg, FunctionType) else type(arg) for arg in args]
-            done[program] += rows + _CALL
-            return (full if done[program] > PAYBACK else hasty)(*args, **kwargs)
+            rows, chosen = 0 if work is None else work(*args, **kwargs), full
+            if work is not None and jax.default_backend() == "cpu":  # on a GPU, haste has not been measured
+                program = rows, *[arg if isinstance(arg, FunctionType) else type(arg) for arg in args]
+                done[program] += rows + _CALL
+                chosen = full if done[program] > PAYBACK else hasty
+            with task("computing") as job:
+                if rows > _LONG:
+                    job.may_be_long()
+                result = chosen(*args, **kwargs)
+                job.compiling = False
+                return jax.block_until_ready(result) if rows > _LONG else result
 
         return call
 

@@ -18,7 +18,7 @@ from jaxsmooth.results.groups import GroupFits
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Descent, Grid
 from jaxsmooth.search.criteria import Score
-from jaxsmooth.support.progress import progress_bar
+from jaxsmooth.support.progress import task
 from jaxsmooth.verbs.fit import DEFAULT
 from jaxsmooth.verbs.pipeline import Batch, read_plan, run
 
@@ -58,11 +58,11 @@ def fit_groups(
 
     def done(block: Block, fit: Fit) -> None:
         jax.block_until_ready(fit.choice)
-        bar.update(len(block.members))
+        job.done += len(block.members)
 
     cut, name = list(blocks(codes, whole=shared)), name_of(groups) or "group"
     batches = [
         Batch({"groups": b.rows.shape[:1]}, partial(build_block, b), partial(done, b), b.rows_of) for b in cut
     ]
-    with progress_bar("groups", len(labels)) as bar:
+    with task("fitting", "groups", len(labels)) as job:
         return run(plan, batches, partial(GroupFits, labels, len(codes), name, cut), labels)

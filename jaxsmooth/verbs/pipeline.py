@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -27,6 +28,7 @@ from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.modelled import BasisSmoother
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.checks import require_result_size
+from jaxsmooth.support.progress import task
 from jaxsmooth.trees import map_fields, take
 from jaxsmooth.verbs.growth import grown
 
@@ -113,20 +115,26 @@ def _refusal(reason: str) -> Visit:
 
 def run(plan: Plan, batches: Sequence[Batch], wrap: Callable[..., T], names: Sequence | None = None) -> T:
     """wrap(*fits), with a fit for each batch. It has a `status` for each curve, and groups have `names`."""
-    if len(batches) == 1 and not any(batches[0].shapes.values()):  # the basis of one curve may grow
-        for errors in plan.errors.stages() if isinstance(plan.smoother, BasisSmoother) else [plan.errors]:
-            smoother, fit = grown(partial(_fit_one, plan._replace(errors=errors), batches), plan.smoother)
-            plan, fits = plan._replace(smoother=smoother), [fit]
-    else:
-        pools = [batches] if plan.tuning.shared else [[batch] for batch in batches]
-        fits = [fit for pool in pools for fit in _fit(plan, pool)]
-    result = wrap(*fits)
+    with task("fitting"):
+        fits = _fit_all(plan, batches)
+        result = wrap(*fits)
+        jax.block_until_ready(result.status)
 
     def advice(status: Status) -> str:
         return advise(next(fit for fit in fits if status in _codes(fit.status)), status)
 
     report(result.status, replace(fits[0].problem, status=fits[0].status), advice, names, depth=2)
     return result
+
+
+def _fit_all(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:
+    if len(batches) > 1 or any(batches[0].shapes.values()):
+        pools = [batches] if plan.tuning.shared else [[batch] for batch in batches]
+        return [fit for pool in pools for fit in _fit(plan, pool)]
+    smoother = plan.smoother  # the basis of one curve may grow
+    for errors in plan.errors.stages() if isinstance(smoother, BasisSmoother) else [plan.errors]:
+        smoother, fit = grown(partial(_fit_one, plan._replace(errors=errors), batches), smoother)
+    return [fit]
 
 
 def _fit(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:

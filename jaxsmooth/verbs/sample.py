@@ -19,6 +19,7 @@ from jaxsmooth.support.checks import MAX_REPEATS, require, require_count, requir
 from jaxsmooth.support.loops import map_blocks
 from jaxsmooth.support.optional import load
 from jaxsmooth.support.programs import compiled
+from jaxsmooth.support.progress import task
 from jaxsmooth.trees import pytree
 from jaxsmooth.verbs.fit import DEFAULT, fit
 
@@ -119,8 +120,10 @@ def sample(
         raise ValueError("`sample` takes one curve. Map it over a batch with jax.vmap, with a key for each.")
     chain_key, curve_key = jax.random.split(key)
     lam = None if smoother.value is None else fitted.choice.value
-    found = _chains(chain_key, fitted.problem, fitted.status, prior.current(), lam, (chains, draws))
-    return Posterior(fit=fitted, chains=found, key=curve_key)
+    with task("sampling") as job:
+        job.may_be_long()
+        found = _chains(chain_key, fitted.problem, fitted.status, prior.current(), lam, (chains, draws))
+        return Posterior(fit=fitted, chains=jax.block_until_ready(found), key=curve_key)
 
 
 @compiled("shape")

@@ -30,7 +30,7 @@ from jaxsmooth.smoothers.several import is_bare
 from jaxsmooth.status import Status
 from jaxsmooth.support.checks import require, require_x64
 from jaxsmooth.support.programs import compiled
-from jaxsmooth.support.progress import progress_bar
+from jaxsmooth.support.progress import task
 from jaxsmooth.trees import filled_in, pytree, static
 from jaxsmooth.verbs.pipeline import Batch, Plan, read_plan, run
 
@@ -151,7 +151,7 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
             if checked is not None:
                 yield checked
 
-    with progress_bar("rows") as bar:
+    with task("summing", "rows") as job:
         for x, y, weights in repack(rows()):
             if total.moments is None:
                 read_plan(labels, given)  # raises if its dates do not suit x
@@ -161,7 +161,7 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
                     raise ValueError(status.message)
             part = summarize(total.placed.model, *jax.device_put((x, y, weights)))
             sample = Reservoir.of(x, y, weights) if total.placed.model.basis.variables else None
-            bar.update(total.n - bar.n)  # this also waits for the last block, so few are held at once
+            job.done = total.n  # this also waits for the last block, so few are held at once
             total = total._with(part, sample)
     return total + ready
 

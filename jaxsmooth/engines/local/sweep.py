@@ -17,11 +17,13 @@ from jax import Array
 from jaxsmooth.engines.local import running_sums, walk
 from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, span
 from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.programs import in_haste
 
 T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
 _LEAVES_AT_A_TIME = 128
 _TOP = 4096
+_FEW_LEAVES = 256
 
 
 class Leaves(NamedTuple):
@@ -109,6 +111,8 @@ def _squared_residuals(tree: Tree, fits: NodeFits, wanted: Array) -> tuple[Array
 def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: AddNodes | None = None) -> T:
     """Fold `visit` over the leaves, except those of the nodes that `add_nodes` says it has added."""
     tiles = 64 if tree.kernel.compact else 16 if tree.leaves < _TOP else 32
+    if in_haste() and not tree.kernel.compact and tree.leaves <= _FEW_LEAVES:
+        return _visit_all(tree, bandwidth, visit, result)
 
     def one_batch(state: tuple) -> tuple:
         head, tail, queue, result = state
@@ -119,10 +123,7 @@ def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: 
         tried = active & (is_leaf | _is_narrow(tree, nodes, bandwidth))
         fits, has_left_out = _fit_nodes(tree, bandwidth, nodes, tried)
 
-        w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
-        slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * fits.gain), 0)
-        number = jnp.where(active & is_leaf, nodes - tree.leaves, tree.leaves)
-        result = visit(result, Leaves(number, slack * (ratio(wy, w) - fits.value), slack))
+        result = visit(result, _put_back(tree, fits, has_left_out, active & is_leaf))
         if tree.kernel.compact:
             return head, tail, queue, result
 
@@ -146,6 +147,21 @@ def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: 
     empty = jnp.array(0)
     state = empty, *_push(empty, jnp.zeros(2 * tree.leaves, "int32"), nodes, first), result
     return jax.lax.while_loop(lambda state: state[0] < state[1], one_batch, state)[-1]
+
+
+def _visit_all(tree: Tree, bandwidth: Array, visit: Visit[T], result: T) -> T:
+    """Every leaf point by point, which takes half the code."""
+    nodes = tree.leaves + jnp.arange(tree.leaves, dtype="int32")
+    active = _holds_data(tree, nodes)
+    return visit(result, _put_back(tree, *_fit_nodes(tree, bandwidth, nodes, active), active))
+
+
+def _put_back(tree: Tree, fits: NodeFits, has_left_out: Array, wanted: Array) -> Leaves:
+    """The fits of the `wanted` leaves, from those without each level."""
+    w, wy = tree.sums[0][fits.nodes], tree.sums[1][fits.nodes]
+    slack = jnp.where(has_left_out, 1 / (1 + jnp.abs(w) * fits.gain), 0)
+    number = jnp.where(wanted, fits.nodes - tree.leaves, tree.leaves)
+    return Leaves(number, slack * (ratio(wy, w) - fits.value), slack)
 
 
 def _push(tail: Array, queue: Array, nodes: Array, wanted: Array) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from jaxsmooth.dense import kernels
 from jaxsmooth.dense.kernels import Kernel, Window
 from jaxsmooth.engines.local.proxies import Tree, eliminate, span
 from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.programs import in_haste
 
 _MIN_PIVOT = 1e-4
 _MAX_PASSES = 4
@@ -191,7 +192,7 @@ def _walk(
             return [total + term for total, term in zip(sums, terms, strict=True)], None
 
         # Unrolled, the sums vectorise three times better. High degrees would compile too slowly.
-        sums, _ = jax.lax.scan(add_point, sums, (x, w, wy, kernel), unroll=size <= 2)
+        sums, _ = jax.lax.scan(add_point, sums, (x, w, wy, kernel), unroll=size <= 2 and not in_haste())
         return *step_to(jnp.add(*span(tree.leaves, node))), sums
 
     zeros = [jnp.zeros(window.base.shape)] * (len(pairs) * (1 + variance) + size)

@@ -142,13 +142,13 @@ class TermProblem(Problem):
         basis, matrix = self._own()
         return self.whole.rows_of(value, basis.rows(x, deriv) @ matrix)
 
-    def curve_df(self, value: Array) -> Array:
+    def curve_df(self, value: Array, total: Array) -> Array:
         return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
 
     def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
-        whole, lams = self.whole.debiased(value, deriv)
         # A weak term is often shrunk to a line, whose band would pinch where it crosses 0.
-        return replace(self, whole=whole), rougher(self.whole, value, 0.03) if lams.size else lams
+        lams = rougher(self.whole, value, 0.03) if value.size else value
+        return replace(self, whole=self.whole.with_rougher_given()), lams
 
     def totals(self, value: Array) -> Totals:
         return self.whole.totals(value)

@@ -217,7 +217,7 @@ class JointProblem(BasisProblem):
         """Each unknown's share of df."""
         return 1 - self._shrinkage(self.lams(value), self.exact_whitener(value))
 
-    def curve_df(self, value: Array) -> Array:
+    def curve_df(self, value: Array, total: Array) -> Array:
         return jnp.sum(self.unknown_dfs(value))
 
     def _totals(self, lam: Array, whitener: Array) -> Totals:
@@ -266,9 +266,11 @@ class JointProblem(BasisProblem):
     def _penalty_times(self, value: Array, thetas: Array) -> Array:
         return self.penalties.times(self.lams(value), thetas)
 
+    def with_rougher_given(self) -> Self:
+        return replace(self, model=replace(self.model, given=ROUGHER * self.model.given))
+
     def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
-        model = replace(self.model, given=ROUGHER * self.model.given)
-        return replace(self, model=model), super().debiased(value, deriv)[1]
+        return self.with_rougher_given(), super().debiased(value, deriv)[1]
 
     def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
         whitener = without(self.exact_whitener(value), (at_data & (jnp.diag(self.gram) == 0))[:, None])

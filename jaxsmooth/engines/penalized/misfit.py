@@ -100,21 +100,25 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
 
 def _largest_score(weights: Array, sums: Array, *settings: Array) -> Array:
     """The largest `_serial_score` as neighbouring bins are merged into ever wider ones."""
-    best = jnp.zeros(())
-    while len(weights) > _FEWEST_PAIRS:
-        best = jnp.maximum(best, _serial_score(weights, sums, *settings))
+    widths = [_serial_sums(weights, sums)]
+    while len(weights) > _WIDENING * _FEWEST_PAIRS:
         padding = (0, -len(weights) % _WIDENING)
         weights, sums = (jnp.pad(a, padding).reshape(-1, _WIDENING).sum(axis=1) for a in (weights, sums))
-    return best
+        widths.append(_serial_sums(weights, sums))
+    return jnp.max(_serial_score([*map(jnp.stack, zip(*widths, strict=True))], *settings))
 
 
-def _serial_score(weights: Array, sums: Array, df: Array, floor: Array, share: Array) -> Array:
-    """The score statistic for correlation between neighbouring bins, as a share of the rows would show it."""
+def _serial_sums(weights: Array, sums: Array) -> tuple[Array, ...]:
     errors = jnp.pad(sums * ratio(1.0, jnp.sqrt(weights)), (0, 3))
     full = jnp.append(weights > 0, False)
     a, b, c, d = (errors[k : k + len(sums)] for k in range(4))
-    count, pairs = _sums(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
-    squares, products, local = _sums(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
+    counts = _sums(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
+    return *counts, *_sums(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
+
+
+def _serial_score(sums: list[Array], df: Array, floor: Array, share: Array) -> Array:
+    """The score statistic for correlation between neighbouring bins, as a share of the rows would show it."""
+    count, pairs, squares, products, local = sums
     variance = ratio(squares, count - df)
     # Projecting out df frequencies gives each pair of neighbours this negative covariance.
     excess = products + pairs * variance * jnp.sin(jnp.pi * df / count) / jnp.pi

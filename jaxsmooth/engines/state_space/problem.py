@@ -19,6 +19,7 @@ from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.loops import when
 from jaxsmooth.support.numerics import EPS, ratio
+from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import fields_of, pytree, take
 
 
@@ -30,18 +31,19 @@ class SplineCurve(NaturalSpline):
     before: Message
     after: Message
 
+    @jax.jit  # here and below, so that a band traces it just once
     def _beside(self, x: Array) -> list[tuple[Message, Array, Array, Array, tuple]]:
         """For the row on each side of x: the message beyond it, its weight, y, distance and place."""
-        index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1)
+        index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1).astype("uint32")
 
         def side(messages: Message, index: Array, toward: int) -> tuple:
-            steps = jnp.asarray(len(self.rows.y), index.dtype)
-            place = jax.lax.rem(index, steps), jax.lax.div(index, steps)  # `divmod` compiles far more
+            place = jnp.divmod(index, len(self.rows.y))[::-1]  # signs would compile far more
             gap = toward * (x - self.x[index]) / self.frame.width
             return *take((messages, self.rows.weights, self.rows.y), place), gap, place
 
         return [side(self.before, index - 1, 1), side(self.after, index, -1)]
 
+    @jax.jit
     def sides(self, x: Array) -> list[Message]:
         """What the data to the left, seen in a mirror, and to the right say about the state at x."""
         return [message.observe(w, y)[0].back(gap, self.q)[0] for message, w, y, gap, _ in self._beside(x)]
@@ -93,7 +95,13 @@ class SplineProblem(StateSpaceProblem):
 
     @property
     def _rows(self) -> Rows:
-        return Rows(self.gaps, self.weights, self.response.residuals)
+        rows = Rows(self.gaps, self.weights, self.response.residuals)
+        if in_haste() and len(self.design.weights) <= spline.LARGE:  # one chunk takes a third of the code
+            return Rows(*(self._unfold(part)[:, None] for part in rows))
+        return rows
+
+    def _like_rows(self, values: Array) -> Array:
+        return fold(values, self._rows.y.shape[1])
 
     def _filter(self, q: Array) -> tuple[Array, Array]:
         if self.sketch is None:
@@ -118,18 +126,18 @@ class SplineProblem(StateSpaceProblem):
 
     def fitted(self, value: Array) -> Array:
         x, frame, line = self.design.x, self.frame, self.response.line
-        state = self._at_rows(value, Message(a=self.weights, m=self.response.residuals, c=0.0))
-        height = self._unfold(state.height(self._fold((x - frame.inside(x)) / frame.width))[0])
+        state = self._at_rows(value, Message(a=self._rows.weights, m=self._rows.y, c=0.0))
+        height = self._unfold(state.height(self._like_rows((x - frame.inside(x)) / frame.width))[0])
         return line[0] + (line[1] * frame.centred(x) + height)
 
     def leverage(self, value: Array) -> Array:
-        odds = self.weights * self._at_rows(value).height()[1]
+        odds = self._rows.weights * self._at_rows(value).height()[1]
         return self._unfold(odds / (1 + odds))
 
     def left_out_squares(self, value: Array) -> Array:
         mean, variance = self._at_rows(value).height()
-        exists = (self.design.level_count > 2) | (self.weights * variance < 1e-3 / EPS)
-        residuals = self._unfold(jnp.where(exists, self.response.residuals - mean, jnp.inf))
+        exists = (self.design.level_count > 2) | (self._rows.weights * variance < 1e-3 / EPS)
+        residuals = self._unfold(jnp.where(exists, self._rows.y - mean, jnp.inf))
         return live_squares(self.design.weights, residuals)
 
     def _variance(self, value: Array, x: Array, deriv: int) -> Array:
@@ -142,7 +150,7 @@ class SplineProblem(StateSpaceProblem):
         def variance(x: Array, deriv: int) -> Array:
             spline.require_variance(deriv)
             noise = ratio(1.0 if factors is None else factors, self.design.weights)
-            return self.curve(value).sampling_variance(self._fold(noise), x, deriv)
+            return self.curve(value).sampling_variance(self._like_rows(noise), x, deriv)
 
         return super().sampling_error(value, factors)._replace(variance=variance)
 
