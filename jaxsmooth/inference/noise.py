@@ -61,7 +61,9 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[Noise
     function, rows = constant, jnp.ones_like(squares)
     if design.levels.size:
         variables = design.x.reshape(len(design.x), -1).T, jnp.atleast_2d(design.levels)
-        (squares, rows), function = jax.lax.scan(one_variable, (squares, rows), variables)
+        (squares, rows), function = jax.lax.scan(
+            one_variable, (squares, rows), variables, unroll=design.x.ndim == 1
+        )
     if design.x.ndim == 1:
         return function, rows
     # Noise may also follow the mean, or something that x does not show. Gaussian squares would have a

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
-from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.fit import Fit, lazy
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.trees import fields_of, pytree, static
 
@@ -29,11 +29,16 @@ class TermFit(Fit):
     def smoother(self) -> Any:
         return self.whole.smoother.terms[self.index]
 
+    @lazy
+    def df(self) -> Array:  # type: ignore[override]
+        return self._read(type(self.problem).curve_df, own=(self._spread.df,))
+
     @property
     def fitted(self) -> Array:
         """The term at each row of the data."""
         return self.layout.restore(self._read(_fitted))
 
+    _spread = property(lambda self: self.whole._spread)
     residuals = property(lambda self: self.whole.residuals)
     leverage = property(lambda self: self.whole.leverage)
     cv = property(lambda self: self.whole.cv)

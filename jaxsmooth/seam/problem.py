@@ -11,8 +11,9 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.seam.design import Design
-from jaxsmooth.seam.scoring import Scorable, block_size, rounding_of
+from jaxsmooth.seam.scoring import Scorable, block_size, near, rounding_of
 from jaxsmooth.status import worst
+from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.distinct import count_rows
 from jaxsmooth.support.loops import map_blocks, map_chunks
 from jaxsmooth.support.numerics import EPS, ratio
@@ -136,12 +137,17 @@ def rougher(problem: Problem, value: Array, share: float) -> Array:
     one. So it is also under this share of the sum of the eigenvalues, near which the first bend enters."""
     far = stop_gradient(10 * jnp.exp(problem.log_span()[1]))  # the further df there are that sum over λ
     if far.ndim:
-        eigenvalues = -(far**2) * jax.grad(lambda lam: problem.totals(lam).df)(far)
+        slope = _df_slope(near(problem.frozen(), far), far)
+        eigenvalues = -(far**2) * with_derivatives(slope, _df_slope, problem, far)
     else:
         eigenvalues = far * (problem.totals(far).df - problem.df_limits()[0])
     most = jnp.maximum(share * eigenvalues / (1 + 20 / problem.n), 1e-30 * far)
     lam = ROUGHER * jnp.minimum(value, 1e20 * far)
     return lam / (1 + lam / most)
+
+
+def _df_slope(problem: Scorable, value: Array) -> Array:
+    return jax.grad(lambda value: problem.totals(value).df)(value)
 
 
 def with_y(problem: P, y: Array) -> P:

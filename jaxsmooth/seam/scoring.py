@@ -131,6 +131,12 @@ def block_size(problem: Scorable, reads_rows: bool = True) -> int:
     return planned or block_length(problem.design.weights.shape[-1])
 
 
+def near(problem: Scorable, value: Array) -> Scorable:
+    """A frozen problem whose scores need be right only to second order about this value."""
+    expansion = problem.scan_plan.near
+    return problem if expansion is None else expansion(value)
+
+
 def search_work(problem: Scorable) -> float:
     """For `compiled`, of a whole batch."""
     return problem.status.size * problem.design.weights.shape[-1] * problem.scan_plan.row_cost

@@ -64,12 +64,6 @@ def score_all(problem: Scorable, criterion: Criterion, values: Array) -> Array:
     return map_blocks(partial(criterion.score, problem), values, block_size(problem, criterion.reads_rows))
 
 
-def near(problem: Scorable, t: Array) -> Scorable:
-    """A frozen problem whose scores need be right only to second order about this log value."""
-    expansion = problem.scan_plan.near
-    return problem if expansion is None else expansion(jnp.exp(t))
-
-
 def expand(problem: Scorable, criterion: Criterion, t: Array) -> tuple[Array, Array, Array]:
     """The score at a log value, and the gradient and Hessian of its loss."""
 

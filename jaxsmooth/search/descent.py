@@ -13,7 +13,8 @@ from jax.lax import stop_gradient
 from jax.tree_util import Partial
 
 from jaxsmooth.seam import Scorable, Smoother
-from jaxsmooth.search.base import Choice, Path, Search, expand, near, scan_lines, score_all, ties_for_best
+from jaxsmooth.seam.scoring import near
+from jaxsmooth.search.base import Choice, Path, Search, expand, scan_lines, score_all, ties_for_best
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import log_range, too_rough
@@ -97,7 +98,7 @@ class Descent(Search):
         _, count, t, _, path, at_df_limit = stop_gradient(jax.lax.while_loop(lambda s: s[0], step, state))
 
         path = path.filled(count)
-        score, slope, hessian = expand(near(frozen, t), criterion, t)
+        score, slope, hessian = expand(near(frozen, jnp.exp(t)), criterion, t)
         at_bound = (t == lower) | (t == upper) | at_df_limit
         blocked = at_df_limit | ((t == lower) & (slope >= 0)) | ((t == upper) & (slope <= 0))
         # It has converged within 1% of the minimum by Newton's estimate, or where the loss is flat.

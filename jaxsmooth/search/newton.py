@@ -15,7 +15,8 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.seam import Scorable
-from jaxsmooth.search.base import Choice, Path, Search, expand, near, ranked, scan_lines
+from jaxsmooth.seam.scoring import near
+from jaxsmooth.search.base import Choice, Path, Search, expand, ranked, scan_lines
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import too_rough
@@ -122,7 +123,7 @@ class _Objective:
         """For each point of a scan through t, a lower bound on the dip beside it, unless t lies there."""
 
         def probe(t: Array) -> tuple[Array, Array]:
-            local = near(self.problem, t)
+            local = near(self.problem, jnp.exp(t))
 
             def loss(t: Array) -> Array:
                 return self.criterion.loss(self.criterion.score(local, jnp.exp(t)), self.n)
@@ -150,7 +151,7 @@ class _Objective:
 
         def step(state: _Minimum) -> _Minimum:
             best, t, radius, at_df_limit, steps, path = state
-            local, move = near(self.problem, t), t - best.t
+            local, move = near(self.problem, jnp.exp(t)), t - best.t
             score, slope, hessian = expand(local, self.criterion, t)
             point = _Point(t, score, ranked(self.criterion.loss(score, self.n)), slope, hessian)
             barred = too_rough(local, jnp.exp(t))

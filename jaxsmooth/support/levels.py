@@ -43,9 +43,8 @@ def levels_inside(levels: Array, lower: Array, upper: Array) -> tuple[Array, Arr
 
 
 def count_levels(levels: Array) -> Array:
-    """The finite entries along the last axis, which is sorted."""
-    counts = jax.vmap(lambda row: jnp.searchsorted(row, jnp.inf))(levels.reshape(-1, levels.shape[-1]))
-    return counts.astype(int).reshape(levels.shape[:-1])
+    """Along the last axis."""
+    return jnp.sum(levels < jnp.inf, axis=-1)
 
 
 def level_quantiles(levels: Array, level_count: Array, count: Any, size: int | None = None) -> Array:
@@ -55,6 +54,7 @@ def level_quantiles(levels: Array, level_count: Array, count: Any, size: int | N
     """
     steps = jnp.minimum(np.arange(1, (count if size is None else size) + 1), count + 1)
     # Whole-number arithmetic puts a knot exactly on a level wherever it belongs there.
-    below, remainder = jnp.divmod(steps * (level_count - 1), count + 1)
+    places = (steps * jnp.maximum(level_count - 1, 0)).astype("uint64")  # signs would compile far more
+    below, remainder = jnp.divmod(places, jnp.uint64(count + 1))
     left, right = levels[below], levels[below + (remainder > 0)]
     return left + (right - left) * (remainder / (count + 1))

@@ -240,7 +240,10 @@ class JointProblem(BasisProblem):
 
     def near(self, value: Array) -> Self:
         """The frozen problem with the Taylor expansion of its totals about this value."""
-        lam = self.lams(value)
+        return replace(self, expansion=self._expansion(self.lams(value)))
+
+    @jax.jit  # traced once for a search and a band
+    def _expansion(self, lam: Array) -> Expansion:
         whitener = self._factor(lam)
         traces, own = self.penalties.traces(lam, whitener), self.penalties.own_traces(lam)
         theta, _ = self._solve(whitener)
@@ -261,7 +264,7 @@ class JointProblem(BasisProblem):
             penalized_rss=-2 * overlap,
             log_det=own.second - traces.second,
         )
-        return replace(self, expansion=Expansion(lam, self._totals(lam, whitener), slopes, bends))
+        return Expansion(lam, self._totals(lam, whitener), slopes, bends)
 
     def _penalty_times(self, value: Array, thetas: Array) -> Array:
         return self.penalties.times(self.lams(value), thetas)
