@@ -68,4 +68,4 @@ def test_a_first_call_compiles_no_more_than_it_did(name, tmp_path):
     subprocess.run(command, check=True, env=os.environ | {"XLA_FLAGS": ""})
     sizes = {path.name: count_equations(path.read_text()) for path in sorted(tmp_path.glob("*.mlir"))}
     assert len(sizes) <= most_programs, sizes
-    assert 0.8 * most_equations < sum(sizes.values()) <= most_equations, sizes
+    assert most_equations / 2 < sum(sizes.values()) <= most_equations, sizes

@@ -54,7 +54,7 @@ class _Error(NamedTuple):
     estimate: Array
     variance: Array
     draw: Callable[[Array], Array]  # from a key
-    new_variance: Array  # of a new observation of weight 1
+    new_variance: Callable[[], Array]  # of a new observation of weight 1
     freedom: Array  # of the estimate of σ²
     df: Callable[[], Array]  # of the debiased fit
 
@@ -93,7 +93,9 @@ def _error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deri
         shifts = jax.random.normal(bias_key, (2,)) @ jnp.stack([bias, bend])
         return jnp.sqrt(sigma2) * sampling.draw(noise_key, x, deriv) + shifts
 
-    new_variance = sigma2 * noise.at(x, noise.factors * noise.margins)
+    def new_variance() -> Array:
+        return sigma2 * noise.at(x, noise.factors * noise.margins)
+
     # A search that ends at its roughest fit leaves a tenth of the rows free. On a handful, t would explode.
     freedom = jnp.maximum(freedom, jnp.minimum(1.5, 20 * freedom / problem.n))
     return _Error(
@@ -125,10 +127,10 @@ def band(
     kind: str,
     deriv: Deriv,
     varying: bool,
-) -> tuple[Array, Array]:
-    """The lower and upper limits at k points. `weights` are those of new observations there."""
+) -> tuple[Array, Array, Array]:
+    """The estimate and its two limits at k points. `weights` are those of new observations there."""
     error = _error(problem, value, spread, x, deriv, varying)
-    variance = error.variance + error.new_variance / weights if kind == "prediction" else error.variance
+    variance = error.variance + error.new_variance() / weights if kind == "prediction" else error.variance
     sd = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
     if kind != "simultaneous":
         critical = _critical_value(_crossing_chance, 1 - level, error.freedom, 0.0)
@@ -142,7 +144,7 @@ def band(
         keys, block = jax.random.split(jax.random.key(0), _MAXIMA), block_length(8 * len(x))
         maxima = map_blocks(lambda key: jnp.max(ratio(jnp.abs(error.draw(key)), sd)), keys, block)
         critical = _critical_value(_simulated_chance, 1 - level, error.freedom, maxima)
-    return error.estimate - critical * sd, error.estimate + critical * sd
+    return error.estimate, error.estimate - critical * sd, error.estimate + critical * sd
 
 
 def _crossing_chance(c: Array, freedom: Array, crossings: Array) -> Array:

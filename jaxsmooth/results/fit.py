@@ -266,6 +266,19 @@ class Fit(Views):
             weights: Those of the new observations, for a prediction band. The default is 1.
             sigma: Their s.d. instead, if the fit was given `sigma`.
         """
+        return self._with_band(x_new, deriv, level, kind, noise, weights, sigma)[1:]
+
+    def _with_band(
+        self,
+        x_new: Any,
+        deriv: int,
+        level: float,
+        kind: str,
+        noise: str = "auto",
+        weights: Any = None,
+        sigma: Any = None,
+    ) -> tuple[Array, Array, Array]:
+        """The estimate too, which spares a plot another program."""
         checks.require_level(level)
         checks.require_name(kind, "kind", ("pointwise", "simultaneous", "prediction"))
         if kind == "prediction" and deriv != 0:

@@ -217,16 +217,14 @@ def from_the_right(rows: Rows, q: Array) -> Message:
     return _sweep(rows, q, entering)[1]
 
 
-def mirror(rows: Rows) -> Rows:
-    following = jnp.concatenate([rows.gaps[1:], jnp.append(rows.gaps[0, 1:], 0)[None]])
-    return flip(rows._replace(gaps=following))
-
-
 def flip(tree: Any) -> Any:
     return jax.tree.map(jnp.flip, tree)
 
 
-@jax.jit
-def from_both_sides(rows: Rows, q: Array) -> tuple[Message, Message]:
-    """At each row, the message of the rows before it, as seen in a mirror, and of the rows after it."""
-    return flip(from_the_right(mirror(rows), q)), from_the_right(rows, q)
+def both_ways(rows: Rows) -> Rows:
+    """The rows in a mirror and as they are, along a new first axis. So each filter compiles once."""
+    following = jnp.concatenate([rows.gaps[1:], jnp.append(rows.gaps[0, 1:], 0)[None]])
+    return jax.tree.map(lambda *ways: jnp.stack(ways), flip(rows._replace(gaps=following)), rows)
+
+
+from_both_sides = jax.jit(jax.vmap(from_the_right, (0, None)))

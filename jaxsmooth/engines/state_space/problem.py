@@ -5,6 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
@@ -27,53 +28,45 @@ from jaxsmooth.trees import fields_of, pytree, take
 class SplineCurve(NaturalSpline):
     """The posterior at any x, from the messages of the rows on either side."""
 
-    rows: Rows
-    before: Message
-    after: Message
+    rows: Rows  # both ways
+    beyond: Message
 
     @jax.jit  # here and below, so that a band traces it just once
-    def _beside(self, x: Array) -> list[tuple[Message, Array, Array, Array, tuple]]:
-        """For the row on each side of x: the message beyond it, its weight, y, distance and place."""
+    def _beside(self, x: Array) -> tuple[tuple, Array, Rows, Message]:
+        """For the row on each side of x: its place and distance, the row, and the message beyond it."""
         index = jnp.clip(jnp.searchsorted(self.x, x, side="right"), 1, len(self.x) - 1).astype("uint32")
-
-        def side(messages: Message, index: Array, toward: int) -> tuple:
-            place = jnp.divmod(index, len(self.rows.y))[::-1]  # signs would compile far more
-            gap = toward * (x - self.x[index]) / self.frame.width
-            return *take((messages, self.rows.weights, self.rows.y), place), gap, place
-
-        return [side(self.before, index - 1, 1), side(self.after, index, -1)]
+        places = jnp.stack([self.rows.y[0].size - index, index])  # unsigned, which compiles to far less
+        place = np.arange(2, dtype="uint32")[:, None], *jnp.divmod(places, self.rows.y.shape[1])[::-1]
+        gaps = jnp.stack([x - self.x[index - 1], self.x[index] - x]) / self.frame.width
+        return place, gaps, *take((self.rows, self.beyond), place)
 
     @jax.jit
-    def sides(self, x: Array) -> list[Message]:
+    def sides(self, x: Array) -> Message:
         """What the data to the left, seen in a mirror, and to the right say about the state at x."""
-        return [message.observe(w, y)[0].back(gap, self.q)[0] for message, w, y, gap, _ in self._beside(x)]
+        _, gaps, rows, beyond = self._beside(x)
+        return beyond.observe(rows.weights, rows.y)[0].back(gaps, self.q)[0]
 
     def sampling_variance(self, noise: Array, x: Array, deriv: int) -> Array:
         """Of the height or the slope, where each row's y has this variance."""
-        rows, inside = self.rows._replace(y=noise), self.frame.inside(x)
-        before = kalman.flip(sampling.from_the_right(kalman.mirror(rows), self.q, kalman.flip(self.before)))
-        after, beside = sampling.from_the_right(rows, self.q, self.after), self._beside(inside)
+        noise, inside = jnp.stack([jnp.flip(noise), noise]), self.frame.inside(x)
+        spread = jax.vmap(sampling.from_the_right, (0, None, 0))(
+            self.rows._replace(y=noise), self.q, self.beyond
+        )
+        place, gaps, rows, beyond = self._beside(inside)
 
-        def total(means: list[tuple]) -> Array:
-            left, right = (
-                message._replace(m=m, v=v).observe(weight, y)[0].back(gap, self.q)[0]
-                for (message, weight, _, gap, _), (m, v, y) in zip(beside, means, strict=True)
-            )
-            state = right.join(left.mirrored())
+        def total(m: Array, v: Array, y: Array) -> Array:
+            state = _joined(beyond._replace(m=m, v=v).observe(rows.weights, y)[0].back(gaps, self.q)[0])
             return jnp.sum(
                 state.v / self.frame.width if deriv else state.height((x - inside) / self.frame.width)[0]
             )
 
-        gains = jax.grad(total)([(jnp.zeros_like(x),) * 3] * 2)  # the fit is linear in those means
-        parts = zip(gains, (before, after), (side[-1] for side in beside), strict=True)
-        return sum(
-            sampling.covariance(g[:2], take(own, at), g[:2]) + g[2] ** 2 * noise[at] for g, own, at in parts
-        )  # type: ignore[return-value]
+        *gains, own = jax.grad(total, (0, 1, 2))(*[jnp.zeros_like(gaps)] * 3)  # the fit is linear in those
+        return jnp.sum(sampling.covariance(gains, take(spread, place), gains) + own**2 * noise[place], axis=0)
 
     def __call__(self, x: Array, deriv: int) -> Array:
         frame, inside = self.frame, self.frame.inside(x)
-        left, right = self.sides(inside)
-        state = right.join(left.mirrored())
+        sides = self.sides(inside)
+        state = _joined(sides)
         height, slope = state.height((x - inside) / frame.width)[0], state.v
         if deriv == 0:
             return self.line[0] + (self.line[1] * frame.centred(x) + height)
@@ -84,9 +77,14 @@ class SplineCurve(NaturalSpline):
         def pull(side: Message, slope: Array) -> Array:
             return side.a * side.u * (height + side.u * slope - side.m) + side.c * (slope - side.v)
 
+        left, right = take(sides, 0), take(sides, 1)
         softer = left.a * jnp.abs(left.u) + left.c < right.a * jnp.abs(right.u) + right.c
         bend = -self.q * jnp.where(softer, pull(left, -slope), pull(right, slope)) / frame.width**2
         return jnp.where(x == inside, bend, 0)
+
+
+def _joined(sides: Message) -> Message:
+    return take(sides, 1).join(take(sides, 0).mirrored())
 
 
 @pytree
@@ -114,15 +112,16 @@ class SplineProblem(StateSpaceProblem):
         return when(bends, lambda state: kalman.likelihood(self._rows, state[0]), state)
 
     def curve(self, value: Array) -> SplineCurve:
-        q = self._q(value)
-        before, after = kalman.from_both_sides(self._rows, q)
+        q, rows = self._q(value), kalman.both_ways(self._rows)
         x, line = self.frame.inside(self.design.x), self.response.line
-        return SplineCurve(frame=self.frame, line=line, q=q, x=x, rows=self._rows, before=before, after=after)
+        return SplineCurve(
+            frame=self.frame, line=line, q=q, x=x, rows=rows, beyond=kalman.from_both_sides(rows, q)
+        )
 
     def _at_rows(self, value: Array, *own: Message) -> Message:
         """At each row, what all the other rows say, with any message of its own."""
-        before, after = kalman.from_both_sides(self._rows, self._q(value))
-        return after.join(before.mirrored(), *own)
+        beyond = self.curve(value).beyond
+        return take(beyond, 1).join(kalman.flip(take(beyond, 0)).mirrored(), *own)
 
     def fitted(self, value: Array) -> Array:
         x, frame, line = self.design.x, self.frame, self.response.line
@@ -142,8 +141,7 @@ class SplineProblem(StateSpaceProblem):
 
     def _variance(self, value: Array, x: Array, deriv: int) -> Array:
         inside = self.frame.inside(x)
-        left, right = self.curve(value).sides(inside)
-        state = right.join(left.mirrored())
+        state = _joined(self.curve(value).sides(inside))
         return 1 / state.c if deriv else state.height((x - inside) / self.frame.width)[1]
 
     def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:

@@ -105,10 +105,12 @@ def _draw_curve(fit: Fit, ax: Any, deriv: int, level: float, kind: str | None, n
     grid = _grid(fit, fold(x) if len(x) else np.where(np.isfinite(ends), ends, np.nan))
     along = on_axis(ax.xaxis, grid, fit.labels)
     label = f"{type(fit._own_smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
-    (line,) = ax.plot(along, plain.predict(grid, deriv), linewidth=1.8, label=label)
-    if kind is not None and np.isfinite(fit.sigma2):
+    banded = kind is not None and np.isfinite(fit.sigma2)
+    curves = plain._with_band(grid, deriv, level, str(kind)) if banded else (plain.predict(grid, deriv),)
+    curve, *band = map(np.asarray, curves)  # or Matplotlib would iterate in JAX
+    (line,) = ax.plot(along, curve, linewidth=1.8, label=label)
+    if band:
         label = f"{100 * level:g}% {kind} band" if name is None else ""
-        band = map(np.asarray, plain.band(grid, deriv, level, kind))  # or Matplotlib would iterate in JAX
         ax.fill_between(along, *band, color=line.get_color(), alpha=0.25, linewidth=0, label=label)
     quantity = "effect on " * isinstance(fit, TermFit) + fit.labels.y_name
     if isinstance(fit, TermFit) and live.any():  # partial residuals: y less the other terms
