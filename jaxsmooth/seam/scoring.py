@@ -42,6 +42,7 @@ class ScanPlan(NamedTuple):
     detail_df: Callable[[], Array] | None = None  # a df that resolves the finest detail in y
     rough_df: Callable[[Array], Array] | None = None  # df at a value, to about seven digits
     near: Callable[[Array], "Scorable"] | None = None  # a problem that is right to second order about a value
+    for_refining: Callable[[Array], "Scorable"] | None = None  # of `for_scan`, given the best value so far
     row_cost: float = 1  # of a search, where the smoothing spline's is 1
 
 

@@ -38,20 +38,23 @@ _MAX_ROUNDS = 4
 class Scan(Search):
     def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
+        coarse = frozen.for_scan()
 
-        def score(t: Array, problem: Scorable = frozen) -> Array:
+        def score(problem: Scorable, t: Array) -> Array:
             return stop_gradient(score_all(problem, criterion, jnp.exp(t)))
 
         def scan(df: Array, is_last: Array) -> Path:
             rough, smooth = log_range(frozen, is_last)
             if frozen.scan_plan.first_df < math.inf:
                 rough = jnp.where(is_last, rough, frozen.log_guess(df))
-            return _scan(partial(score, problem=frozen.for_scan()), smooth, rough, frozen)
+            return _scan(partial(score, coarse), smooth, rough, frozen)
 
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
         refine = branch_and_bound if frozen.scan_plan.kinked else refine_dips
-        t, _, converged = refine(score, grid, ranked(scores))
+        finer = coarse.scan_plan.for_refining
+        fine = frozen if finer is None else finer(jnp.exp(grid[jnp.argmin(ranked(scores))]))
+        t, _, converged = refine(partial(score, fine), grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE
         return at_minimum(problem, criterion, t, at_bound, converged, Path(jnp.exp(grid), scores))
 

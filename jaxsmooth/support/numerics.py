@@ -1,5 +1,6 @@
 """Arithmetic that keeps its derivatives right at the edges."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -38,3 +39,8 @@ def gauss_legendre(breaks: Array, count: int) -> tuple[Array, Array]:
 def extremes(values: Array, where: Array) -> tuple[Array, Array]:
     """The least and the greatest along the first axis, among the entries that count."""
     return jnp.min(values, 0, where=where, initial=jnp.inf), jnp.max(values, 0, where=where, initial=-jnp.inf)
+
+
+def sum_each(*terms: Array, axis: int = 0) -> tuple[Array, ...]:
+    """Each one's sum, in a single pass that stores none of them. It has no reverse-mode derivative."""
+    return jax.lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (axis,))

@@ -19,7 +19,7 @@ from jax import Array
 from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.seam import Problem
 from jaxsmooth.support.levels import count_levels
-from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.numerics import ratio, sum_each
 
 CLEAR_MISFIT = 4.5  # a standard normal score passes it in 3 of a million
 _FEWEST_PAIRS = 16  # of neighbouring bins: fewer cannot show a clear correlation
@@ -112,8 +112,8 @@ def _serial_sums(weights: Array, sums: Array) -> tuple[Array, ...]:
     errors = jnp.pad(sums * ratio(1.0, jnp.sqrt(weights)), (0, 3))
     full = jnp.append(weights > 0, False)
     a, b, c, d = (errors[k : k + len(sums)] for k in range(4))
-    counts = _sums(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
-    return *counts, *_sums(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
+    counts = sum_each(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
+    return *counts, *sum_each(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
 
 
 def _serial_score(sums: list[Array], df: Array, floor: Array, share: Array) -> Array:
@@ -129,8 +129,3 @@ def _serial_score(sums: list[Array], df: Array, floor: Array, share: Array) -> A
     correlation = jnp.clip(ratio(share * excess, sd * jnp.sqrt(pairs)), 0, 0.99)
     clear = (pairs >= _FEWEST_PAIRS) & (count > df) & (squares > floor)
     return jnp.where(clear, jnp.sqrt(pairs) * jnp.arctanh(correlation), 0)  # Fisher's z
-
-
-def _sums(*terms: Array) -> tuple[Array, ...]:
-    """Each one's sum, in a single pass that stores none of them."""
-    return jax.lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (0,))

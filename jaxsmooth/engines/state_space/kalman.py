@@ -9,7 +9,8 @@ and only their summaries are joined in sequence (compare Särkkä and García-Fe
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -17,8 +18,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth.support.lanes import in_lanes
+from jaxsmooth.support.programs import in_haste
+from jaxsmooth.trees import take
+
 # The precision of the flat prior. Unlike 0 it needs no guard, and its fourth power does not underflow.
 VAGUE = 1e-70
+LARGE = 16384  # rows
 
 
 class Rows(NamedTuple):
@@ -212,9 +218,27 @@ def likelihood(rows: Rows, q: Array) -> tuple[Array, Array]:
     return squares, log_det + jnp.log(message.a * message.c)
 
 
-def from_the_right(rows: Rows, q: Array) -> Message:
+def likelihood_in_lanes(rows: Rows, q: Array) -> tuple[Array, Array]:
+    singly = None if rows.y.size > LARGE else lambda rows, q: likelihood(as_one_chunk(rows), q)
+    return in_lanes(likelihood, rows, q, singly=singly)
+
+
+def as_one_chunk(rows: Rows) -> Rows:
+    return Rows(*(part.T.reshape(-1, 1) for part in rows))
+
+
+def _from_the_right(rows: Rows, q: Array) -> Message:
     entering = join_chunks(*_summarize(rows, q))[1] if rows.y.shape[1] > 1 else filled(Message(), rows.y[0])
     return _sweep(rows, q, entering)[1]
+
+
+def from_the_right(rows: Rows, q: Array) -> Message:
+    def singly(rows: Rows, q: Array) -> Message:
+        return Message(*(part.reshape(rows.y.T.shape).T for part in _from_the_right(as_one_chunk(rows), q)))
+
+    if rows.y.shape[1] == 1 or rows.y.size > LARGE:
+        return _from_the_right(rows, q)
+    return in_lanes(_from_the_right, rows, q, singly=singly)
 
 
 def flip(tree: Any) -> Any:
@@ -222,9 +246,20 @@ def flip(tree: Any) -> Any:
 
 
 def both_ways(rows: Rows) -> Rows:
-    """The rows in a mirror and as they are, along a new first axis. So each filter compiles once."""
+    """The rows in a mirror and as they are, along a new first axis."""
     following = jnp.concatenate([rows.gaps[1:], jnp.append(rows.gaps[0, 1:], 0)[None]])
-    return jax.tree.map(lambda *ways: jnp.stack(ways), flip(rows._replace(gaps=following)), rows)
+    return _stacked(flip(rows._replace(gaps=following)), rows)
 
 
-from_both_sides = jax.jit(jax.vmap(from_the_right, (0, None)))
+def each_way(function: Callable[..., Any], rows: Rows, q: Array, *rest: Any) -> Any:
+    """Side by side, the filter compiles and launches once. A CPU runs them faster in turn."""
+    if in_haste() or jax.default_backend() != "cpu":
+        return jax.vmap(lambda rows, *rest: function(rows, q, *rest))(rows, *rest)
+    return _stacked(*(function(take(rows, way), q, *take(rest, way)) for way in (0, 1)))
+
+
+def _stacked(*ways: Any) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *ways)
+
+
+from_both_sides = jax.jit(partial(each_way, from_the_right))

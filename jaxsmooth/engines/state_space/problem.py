@@ -1,5 +1,6 @@
 """The cubic smoothing spline under independent errors, in O(n), from the filters in `kalman`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
@@ -12,9 +13,9 @@ from jax.lax import stop_gradient
 from jaxsmooth.engines.state_space import kalman, sampling, spline
 from jaxsmooth.engines.state_space.correlated import CorrelatedProblem
 from jaxsmooth.engines.state_space.kalman import Message, Rows
-from jaxsmooth.engines.state_space.sketch import RUN, sketch
+from jaxsmooth.engines.state_space.sketch import sketch
 from jaxsmooth.engines.state_space.spline import Frame, NaturalSpline, StateSpaceProblem, chunk_count, fold
-from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam import Design, Problem, ScanPlan, Smoother
 from jaxsmooth.seam.problem import SamplingError, live_squares
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
@@ -22,6 +23,9 @@ from jaxsmooth.support.loops import when
 from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import fields_of, pytree, take
+
+# The most q × stiffness at which a sketch serves. At the second, it moves log λ by about 1e-6.
+_SCANNING, _REFINING = 1e-3, 2.5e-10
 
 
 @pytree
@@ -49,9 +53,7 @@ class SplineCurve(NaturalSpline):
     def sampling_variance(self, noise: Array, x: Array, deriv: int) -> Array:
         """Of the height or the slope, where each row's y has this variance."""
         noise, inside = jnp.stack([jnp.flip(noise), noise]), self.frame.inside(x)
-        spread = jax.vmap(sampling.from_the_right, (0, None, 0))(
-            self.rows._replace(y=noise), self.q, self.beyond
-        )
+        spread = kalman.each_way(sampling.from_the_right, self.rows._replace(y=noise), self.q, self.beyond)
         place, gaps, rows, beyond = self._beside(inside)
 
         def total(m: Array, v: Array, y: Array) -> Array:
@@ -94,22 +96,25 @@ class SplineProblem(StateSpaceProblem):
     @property
     def _rows(self) -> Rows:
         rows = Rows(self.gaps, self.weights, self.response.residuals)
-        if in_haste() and len(self.design.weights) <= spline.LARGE:  # one chunk takes a third of the code
+        if in_haste() and len(self.design.weights) <= kalman.LARGE:  # one chunk takes a third of the code
             return Rows(*(self._unfold(part)[:, None] for part in rows))
         return rows
 
     def _like_rows(self, values: Array) -> Array:
         return fold(values, self._rows.y.shape[1])
 
-    def _filter(self, q: Array) -> tuple[Array, Array]:
+    def _filter(self, q: Array, run: Callable = kalman.likelihood) -> tuple[Array, Array]:
         if self.sketch is None:
-            return kalman.likelihood(self._rows, q)
+            return run(self._rows, q)
         rows, constant, stiffness = self.sketch
         squares, log_det = kalman.likelihood(rows, q)
         # q enters through the loop's state, or XLA would hoist the exact filter out of it.
-        bends = q * stiffness > 1e-3
+        bends = q * stiffness > _SCANNING
         state = jnp.where(bends, q, squares + constant), log_det
         return when(bends, lambda state: kalman.likelihood(self._rows, state[0]), state)
+
+    def _scoring_filter(self, q: Array) -> tuple[Array, Array]:
+        return self._filter(q, kalman.likelihood_in_lanes)
 
     def curve(self, value: Array) -> SplineCurve:
         q, rows = self._q(value), kalman.both_ways(self._rows)
@@ -156,14 +161,27 @@ class SplineProblem(StateSpaceProblem):
         return CorrelatedProblem(**fields_of(self, StateSpaceProblem, design=design))
 
     def for_scan(self) -> Self:
-        if len(self.design.weights) <= spline.LARGE:
+        if len(self.design.weights) <= kalman.LARGE:
             return self
-        padding = (0, -len(self.design.x) % RUN)
-        x = jnp.pad(self.frame.centred(self.frame.inside(self.design.x)), padding, mode="edge")
-        weights, y = (jnp.pad(self._unfold(part), padding) for part in self._rows[1:])
-        x, weights, y, *rest = sketch(x, weights, y)
+        x = self.frame.centred(self.frame.inside(self.design.x))
+        line = self.response.line
+        x, weights, y, constant, stiffness = sketch(
+            x, self.design.weights / self.frame.weight, self.y - line[0] - line[1] * x
+        )
         rows = Rows(*(fold(part, chunk_count(len(x))) for part in (jnp.diff(x, prepend=x[:1]), weights, y)))
-        return replace(self, sketch=(rows, *rest))
+        return replace(self, sketch=(rows, constant, stiffness))
+
+    def _for_refining(self, value: Array) -> Self:
+        """One choice for all the values near the best, so that their scores lie on one smooth curve."""
+        if self.sketch is None:
+            return self
+        rows, constant, stiffness = self.sketch
+        serves = self._q(value) * stiffness < _REFINING
+        return replace(self, sketch=(rows, constant, jnp.where(serves, stiffness, jnp.inf)))
+
+    @property
+    def scan_plan(self) -> ScanPlan:
+        return super().scan_plan._replace(for_refining=self._for_refining)
 
 
 def prepare(smoother: Smoother, design: Design) -> SplineProblem:

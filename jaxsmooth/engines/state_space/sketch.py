@@ -1,8 +1,7 @@
-"""Two weighted points that stand in for each run of 64 rows, wherever the curve is nearly straight there.
+"""Two weighted points that stand in for each run of 32 rows, wherever the curve is nearly straight there.
 
 They are the nodes of the Gauss rule for the run's weights, with heights on its least-squares line. So
-every line has the same RSS on them as on the run, up to a constant. Only a scan uses them, to find
-which values deserve an exact score.
+every line has the same RSS on them as on the run, up to a constant. Only a search uses them.
 """
 
 from typing import NamedTuple
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.numerics import ratio, sum_each
 
-RUN = 64
+RUN = 32
 
 
 class Sketch(NamedTuple):
@@ -24,26 +23,29 @@ class Sketch(NamedTuple):
 
 
 def sketch(x: Array, weights: Array, y: Array) -> Sketch:
-    """From ascending x, of a length that is a multiple of `RUN`."""
+    """From ascending x."""
+    padding = (0, -len(x) % RUN)
+    x, weights, y = jnp.pad(x, padding, mode="edge"), jnp.pad(weights, padding), jnp.pad(y, padding)
     x, weights, y = (values.reshape(-1, RUN) for values in (x, weights, y))
     first, last = x[:, :1], x[:, -1:]
-    total = weights.sum(axis=1, keepdims=True)
 
-    def mean(values: Array) -> Array:
-        return ratio(jnp.sum(weights * values, axis=1, keepdims=True), total)
+    def sums(*terms: Array | float) -> list[Array]:
+        return [part[:, None] for part in sum_each(*(weights * term for term in terms), axis=1)]
 
-    centre, level = first + mean(x - first), mean(y)
+    total, offset, level = sums(1, x - first, y)
+    centre, level = first + ratio(offset, total), ratio(level, total)
     x, y = x - centre, y - level
-    variance = mean(x**2)
-    slope, skew = ratio(mean(x * y), variance), ratio(mean(x**3), 2 * variance)
-    reach = jnp.sqrt(skew**2 + variance)
+    spread, product, cubes = sums(x**2, x * y, x**3)
+    slope, skew = ratio(product, spread), ratio(cubes, 2 * spread)
+    reach = jnp.sqrt(skew**2 + ratio(spread, total))
     nodes = skew + jnp.hstack([-reach, reach])
     lean = ratio(skew, 2 * reach)
     distances = jnp.minimum(jnp.abs(x - nodes[:, :1]), jnp.abs(x - nodes[:, 1:]))
+    squares, stiffness = sums((y - slope * x) ** 2, distances**3)
     return Sketch(
         x=jnp.clip(centre + nodes, first, last).ravel(),
         weights=(total * jnp.clip(0.5 + jnp.hstack([lean, -lean]), 0, 1)).ravel(),
         y=(level + slope * nodes).ravel(),
-        squares=jnp.sum(weights * (y - slope * x) ** 2),
-        stiffness=jnp.max(total * mean(distances**3)),
+        squares=jnp.sum(squares),
+        stiffness=jnp.max(stiffness),
     )

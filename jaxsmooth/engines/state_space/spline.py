@@ -5,6 +5,8 @@ Their filters work in units in which x spans (0, 1) and the mean weight is 1, on
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,16 +16,17 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.engines.bases.export import to_ppoly
+from jaxsmooth.engines.state_space.kalman import LARGE
 from jaxsmooth.engines.state_space.wiener import draw_path
 from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
 from jaxsmooth.seam.problem import with_y
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.support.numerics import clamp
+from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import pytree
 
 # In those units this λ interpolates x that differ in the last bit, and still dwarfs the flat prior.
 LEAST_LAM = 1e-55
-LARGE = 16384  # rows
 
 
 class Frame(NamedTuple):
@@ -117,23 +120,29 @@ class StateSpaceProblem(Problem):
     def _filter(self, q: Array) -> tuple[Array, Array]:
         """The penalised RSS and the log-determinant, in the filter's units."""
 
-    def _likelihood(self, q: Array) -> tuple[Array, Array]:
-        squares, log_det = self._filter(q)
+    def _scoring_filter(self, q: Array) -> tuple[Array, Array]:
+        """The same, for a search by REML, which seldom wants its derivative."""
+        return self._filter(q)
+
+    def _likelihood(self, q: Array, run: Callable[[Array], tuple[Array, Array]]) -> tuple[Array, Array]:
+        squares, log_det = run(q)
         return squares * self.frame.weight, log_det - jnp.log(jnp.sum(self.weights) * self.x_squares)
 
     def likelihood(self, value: Array) -> tuple[Array, Array]:
-        squares, log_det = self._likelihood(self._q(value))
+        squares, log_det = self._likelihood(self._q(value), self._scoring_filter)
         return squares, jnp.where(value == 0, jnp.inf, log_det)
 
     def totals(self, value: Array) -> Totals:
         # With Q the penalised RSS and D the log-determinant, RSS = Q + q dQ/dq and df = 2 + q dD/dq.
         q = self._q(value)
-        (squares, log_det), changes = jax.jvp(self._likelihood, (q,), (q,))
+        (squares, log_det), changes = jax.jvp(lambda q: self._likelihood(q, self._filter), (q,), (q,))
         return Totals(jnp.maximum(squares + changes[0], 0), 2 + changes[1], squares, log_det)
 
     def _rough_df(self, value: Array) -> Array:
-        shifts = np.linspace(-1e-3, 1e-3, self._side_by_side)
-        log_dets = jax.vmap(self.likelihood)(value * np.exp(shifts))[1]
+        shifts = np.linspace(-1e-3, 1e-3, self._side_by_side if in_haste() else 2)
+        # Without y, curves that share a design share this work too.
+        blank = replace(self, response=jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), self.response))
+        log_dets = jax.vmap(blank.likelihood)(value * np.exp(shifts))[1]
         return 2 - (log_dets[-1] - log_dets[0]) / 2e-3
 
     def _fold(self, values: Array) -> Array:
@@ -187,7 +196,9 @@ class StateSpaceProblem(Problem):
             step=3.6 if rows > LARGE else 0.6 if rows <= 256 else 1.5,
             block=block_length(4 * rows),  # each row holds two messages
             # With more lanes than this, XLA shares each step between cores, which at times doubles its cost.
-            totals_block=self._side_by_side if chunks > 1 and _on_cpu() else block_length(32 * chunks),
+            totals_block=self._side_by_side
+            if rows > LARGE and chunks > 1 and _on_cpu()
+            else block_length(32 * chunks),
             rough_df=self._rough_df,
         )
 
