@@ -15,6 +15,8 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 
+from jaxsmooth.support.programs import in_haste
+
 
 def _one_at_a_time(function: Callable[..., Any], *arrays: Array) -> Any:
     """The function's value, with no derivative."""
@@ -50,8 +52,16 @@ def solve(matrix: Array, right: Array) -> Array:
 @jax.jit
 def solve_triangular(matrix: Array, right: Array) -> Array:
     """The solution for a matrix that is 0 below its diagonal."""
-    routine = partial(jax.scipy.linalg.solve_triangular, lower=False)
-    return _solve_by(routine, partial(routine, trans=1), matrix, right)
+    return _solve_by(partial(_substitute, 0), partial(_substitute, 1), matrix, right)
+
+
+def _substitute(trans: int, matrix: Array, right: Array) -> Array:
+    """From 1,024 entries OpenBLAS wakes its threads, which then spin on the cores that XLA needs."""
+    solve = partial(jax.scipy.linalg.solve_triangular, matrix, trans=trans)
+    if right.ndim == 1 or not 0 < right.size <= 4096 or in_haste() or jax.default_backend() != "cpu":
+        return solve(right)
+    step = max(1023 // len(matrix), 1)
+    return jnp.hstack([solve(right[:, start : start + step]) for start in range(0, right.shape[1], step)])
 
 
 @jax.custom_jvp

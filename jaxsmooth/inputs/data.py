@@ -66,7 +66,7 @@ def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, 
     y = padded_copy(y[(None,) * (batch_ndim + 1 - y.ndim)], size, 0, -1, order)
     weights = padded_copy(weights, size, 0, -1)
 
-    count: Any = np.count_nonzero(live, axis=-1)
+    count: Any = np.full(live.shape[:-1], n) if live.all() else np.count_nonzero(live, axis=-1)
     if x.ndim == 1:
         levels, level_count = _host_levels(x[:n], live, size, sort)
     else:
@@ -89,14 +89,17 @@ def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, 
 def _host_levels(x: Any, live: Any, size: int, ascending: bool) -> tuple[Any, Any]:
     """Along the last axis, the distinct live values in order, then +inf, and their count."""
     n, shape = x.shape[-1], np.broadcast_shapes(x.shape, live.shape)
-    known = np.broadcast_to(x, shape) if live.all() else np.where(live, x, np.inf)
+    whole = live.all()
+    known = np.broadcast_to(x, shape) if whole else np.where(live, x, np.inf)
     levels = padded_copy(known, size, np.inf, -1)
-    if not (ascending and live.all()):
+    if not (ascending and whole):
         levels.sort()
     repeated = levels[..., 1:n] == levels[..., : n - 1]
     if repeated.any():
         levels[..., 1:n][repeated] = np.inf
         levels.sort()
+    elif whole:
+        return levels, np.full(shape[:-1], n)
     return levels, np.count_nonzero(levels < np.inf, axis=-1)
 
 
