@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import MISSING, field, replace
+from functools import cache
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 import jax
@@ -36,7 +37,12 @@ def fields_of(record: Any, base: Any, **changes: Any) -> dict[str, Any]:
 
 def metadata(record: Any, key: str) -> dict[str, Any]:
     """What each field was declared with, by its name."""
-    return {own.name: own.metadata.get(key) for own in dataclasses.fields(record)}
+    return _metadata(type(record), key)
+
+
+@cache
+def _metadata(cls: Any, key: str) -> dict[str, Any]:
+    return {own.name: own.metadata.get(key) for own in dataclasses.fields(cls)}
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmooth.engines.penalized.spectral import SpectralProblem
 from jaxsmooth.seam import Problem, Scorable, block_size
 from jaxsmooth.seam.either import Either, unless_usual
 from jaxsmooth.seam.problem import each_row
@@ -35,7 +36,7 @@ def _work(_: Any, problem: Scorable, value: Array, *arrays: Array, passes: int =
     return curves * (rows + points) * problem.scan_plan.row_cost * max(1, passes / 16)
 
 
-@compiled("function", "options", "passes", work=_work)
+@compiled("function", "options", "passes", "block", work=_work)
 def read(
     function: Callable,
     problem: Scorable,
@@ -44,6 +45,7 @@ def read(
     options: tuple = (),
     own: tuple = (),
     passes: int = 1,
+    block: int | None = None,
 ) -> Any:
     """function(problem, value, *own, *arrays, *options) for each curve, and NaN where there is no fit.
 
@@ -60,9 +62,17 @@ def read(
     value_axes = value.ndim - len(problem.smoother.value_shape)
     ndim = max(problem.status.ndim, value_axes)
     problem, value = with_axes(problem, ndim - problem.status.ndim), with_axes(value, ndim - value_axes)
-    return map_curves(one, problem, value, own)
+    return map_curves(one, problem, value, own, block=block)
 
 
 def at_rows(problem: Problem, value: Array, name: str) -> Array:
     """The problem's `fitted` or `leverage`."""
     return each_row(getattr(type(problem), name), problem, value)
+
+
+def read_fitted(problem: Problem, value: Array) -> Array:
+    """Curves that share a basis take one matrix product. Blocks of them would each be copied again."""
+    shared = (
+        isinstance(problem, SpectralProblem) and problem.model is not None and problem.model.nullity.size == 1
+    )
+    return read(at_rows, problem, value, options=("fitted",), block=problem.status.size if shared else None)

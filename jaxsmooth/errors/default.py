@@ -16,7 +16,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.core.pooling import Batches
-from jaxsmooth.core.read import at_rows, map_curves, read
+from jaxsmooth.core.read import map_curves, read_fitted
 from jaxsmooth.core.tuning import Tuning, choose
 from jaxsmooth.errors import evidence
 from jaxsmooth.errors.evidence import GAIN, STRETCH, Means
@@ -61,7 +61,7 @@ class Default(ErrorModel):
         batch, averages = model.applied(given)
         frozen = stop_gradient(batch) if is_traced(batch) else batch
         choice = choose(frozen, tuning.search, _REML)
-        fitted = read(at_rows, frozen, choice.value, options=("fitted",))
+        fitted = read_fitted(frozen, choice.value)
         if stays_on_device((batch, fitted)) or _any_gate_opens(batch, fitted):
             choice, rho, tied, doubt = _decide(frozen, choice, fitted)
             model = replace(model, rho=rho, tied=tied)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.core.read import at_rows, read
+from jaxsmooth.core.read import at_rows, read, read_fitted
 from jaxsmooth.errors import averages
 from jaxsmooth.errors.model import Findings
 from jaxsmooth.inference import bands
@@ -174,8 +174,9 @@ class Fit(Views):
     @lazy
     def fitted(self) -> Array:
         """ŷ in the caller's row order. A missing row gets the prediction at its x."""
+        checks.require_x64()
         known = self.known_fitted
-        return self.layout.restore(self._read(at_rows, options=("fitted",)) if known is None else known)
+        return self.layout.restore(read_fitted(self.problem, self.choice.value) if known is None else known)
 
     @lazy
     def residuals(self) -> Array:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.seam import Problem
@@ -60,9 +61,8 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
             taken = start + np.arange(0, len(x), stride)
             x, y, weights = x[taken], y[taken], weights.at[taken].get(mode="fill", fill_value=0)
         bins = curve.basis.bins(x, splits) + size * np.arange(len(variables), dtype="int32")[:, None]
-        blank = jnp.zeros(len(variables) * size).at[bins]
         return [
-            blank.add(values[None], mode="promise_in_bounds", wrap_negative_indices=False).reshape(-1, size)
+            _sum_by(bins, values, len(variables) * size).reshape(-1, size)
             for values in (weights, weights * (y - curve(x, 0)))
         ]
 
@@ -98,12 +98,31 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
     return jnp.zeros(design.x.size // len(design.x)).at[columns].set(found)
 
 
+def _sum_by(bins: Array, values: Array, count: int) -> Array:
+    """The sums in each variable's bins. Curves that share their bins go last, and are added as vectors."""
+
+    @custom_vmap
+    def add(bins: Array, values: Array) -> Array:
+        blank = jnp.zeros((count, *values.shape[1:])).at[bins]
+        return blank.add(values[None], mode="promise_in_bounds", wrap_negative_indices=False)
+
+    @add.def_vmap
+    def rule(_: int, mapped: list[bool], bins: Array, values: Array) -> tuple[Array, bool]:
+        if mapped[0]:
+            return jax.vmap(add.fun, (0, 0 if mapped[1] else None))(bins, values), True
+        return jnp.moveaxis(add(bins, jnp.moveaxis(values, 0, -1)), -1, 0), True
+
+    return add(bins, values)
+
+
 def _largest_score(weights: Array, sums: Array, *settings: Array) -> Array:
     """The largest `_serial_score` as neighbouring bins are merged into ever wider ones."""
     widths = [_serial_sums(weights, sums)]
     while len(weights) > _WIDENING * _FEWEST_PAIRS:
         padding = (0, -len(weights) % _WIDENING)
-        weights, sums = (jnp.pad(a, padding).reshape(-1, _WIDENING).sum(axis=1) for a in (weights, sums))
+        weights, sums = (
+            jnp.pad(a, padding).reshape(-1, _WIDENING) @ np.ones(_WIDENING) for a in (weights, sums)
+        )
         widths.append(_serial_sums(weights, sums))
     return jnp.max(_serial_score([*map(jnp.stack, zip(*widths, strict=True))], *settings))
 
