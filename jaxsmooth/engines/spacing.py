@@ -7,9 +7,11 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.seam import Design
+from jaxsmooth.support.loops import block_length, map_blocks
 from jaxsmooth.support.numerics import extremes, ratio
 
 _FEWEST_RUNS = 128  # coarser detail is within any first scan
+_CHUNK = 8192  # rows
 
 
 def offset_of(y: Array, weights: Array) -> Array:
@@ -49,10 +51,38 @@ def detail_df(x: Array, y: Array, weights: Array) -> Array:
     For runs of 1, 2, 4, … rows, it measures how far each run's mean lies from the chord between its
     neighbours. Independent noise gives every length of run the same mean square, and detail raises it.
     """
-    scales = [jnp.stack([weights, weights * (x - x[0]), weights * y])]
-    while scales[-1].shape[1] >= 2 * _FEWEST_RUNS:
-        even = jnp.pad(scales[-1], ((0, 0), (0, scales[-1].shape[1] % 2)))
-        scales.append(even[:, ::2] + even[:, 1::2])
+
+    def runs_of(x: Array, y: Array, weights: Array) -> Array:
+        return jnp.stack([weights, weights * (x - origin), weights * y])
+
+    origin = x[0]
+    if len(x) <= 4 * _CHUNK:
+        (squares, counts), _ = _misses(runs_of(x, y, weights), 2 * _FEWEST_RUNS)
+    else:  # short runs are compared within chunks, which stay in the cache
+        chunks = [jnp.pad(part, (0, -len(x) % _CHUNK)).reshape(-1, _CHUNK) for part in (x, y, weights)]
+        fine, longer = map_blocks(
+            lambda rows: _misses(runs_of(*rows), _CHUNK // 8), chunks, block_length(32 * _CHUNK)
+        )
+        squares, counts = jnp.hstack(
+            [fine.sum(axis=0), _misses(jnp.moveaxis(longer, 0, 1).reshape(3, -1), 2 * _FEWEST_RUNS)[0]]
+        )
+    # Four standard errors of the log of a mean square, whose terms overlap.
+    means, margin = ratio(squares, counts), jnp.exp(ratio(8.0, jnp.sqrt(counts)))
+    noise = jnp.min(means * margin, where=counts > 0, initial=jnp.inf)
+    runs = jnp.sum(weights > 0) / 2.0 ** np.arange(len(counts))
+    return jnp.max(8 * runs, where=means > noise * margin, initial=0)
+
+
+def _misses(runs: Array, fewest: int) -> tuple[Array, Array]:
+    """The squared misses and their count as the runs are paired down to so few, and the next runs after."""
+
+    def paired(runs: Array) -> Array:
+        even = jnp.pad(runs, ((0, 0), (0, runs.shape[1] % 2)))
+        return even[:, ::2] + even[:, 1::2]
+
+    scales = [runs]
+    while scales[-1].shape[1] >= fewest:
+        scales.append(paired(scales[-1]))
 
     def chords(runs: Array) -> tuple[Array, Array]:
         parts = runs[0], ratio(runs[1], runs[0]), ratio(runs[2], runs[0])
@@ -67,9 +97,5 @@ def detail_df(x: Array, y: Array, weights: Array) -> Array:
     joined = jnp.hstack([jnp.pad(runs, ((0, 0), (1, 1))) for runs in scales])
     starts = np.cumsum([runs.shape[1] + 2 for runs in scales])[:-1]
     terms = jnp.stack(chords(joined))
-    squares, counts = jnp.stack([part.sum(axis=1) for part in jnp.split(terms, starts, axis=1)], axis=1)
-    # Four standard errors of the log of a mean square, whose terms overlap.
-    means, margin = ratio(squares, counts), jnp.exp(ratio(8.0, jnp.sqrt(counts)))
-    noise = jnp.min(means * margin, where=counts > 0, initial=jnp.inf)
-    runs = jnp.sum(weights > 0) / 2.0 ** np.arange(len(scales))
-    return jnp.max(8 * runs, where=means > noise * margin, initial=0)
+    sums = jnp.stack([part.sum(axis=1) for part in jnp.split(terms, starts, axis=1)], axis=1)
+    return sums, paired(scales[-1])

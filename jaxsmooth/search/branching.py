@@ -15,8 +15,7 @@ from jax import Array
 from jaxsmooth.search.base import TIE, TOLERANCE, ranked, ties_for_best
 from jaxsmooth.trees import select
 
-_AT_A_TIME = 4  # intervals
-_MAX_ROUNDS = 96
+_MAX_CUTS = 384
 _WORTHWHILE = 1e-6  # the share by which an interval must be able to beat the best
 
 
@@ -46,13 +45,16 @@ class _Intervals(NamedTuple):
         return (could_win | beside) & (jnp.abs(self.ends[:, 1] - self.ends[:, 0]) > TOLERANCE)
 
 
-def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array) -> tuple[Array, ...]:
-    """The minimum, its score and whether it converged, from a grid that runs from smooth to rough."""
+def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array, at_once: int) -> tuple:
+    """The minimum, its score and whether it converged, from a grid that runs from smooth to rough.
+
+    It cuts so many intervals `at_once`. Fewer take more rounds, but waste fewer scores.
+    """
 
     def cut(state: tuple) -> tuple:
         count, intervals, t, least = state
         urgency = jnp.where(intervals.worth_cutting(t, least), -intervals.scores.min(axis=1), -jnp.inf)
-        chosen = jax.lax.top_k(urgency, _AT_A_TIME)[1]
+        chosen = jax.lax.top_k(urgency, at_once)[1]
         ends, known, fall = (field[chosen] for field in intervals)
         inner = ends[:, :1] + jnp.diff(ends) * np.array([[1 / 3, 2 / 3]])
         found = ranked(score(inner.ravel())).reshape(inner.shape)
@@ -67,10 +69,10 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
 
     def unfinished(state: tuple) -> Array:
         count, intervals, t, least = state
-        return (count < _MAX_ROUNDS) & jnp.any(intervals.worth_cutting(t, least))
+        return (count < _MAX_CUTS // at_once) & jnp.any(intervals.worth_cutting(t, least))
 
     # Repeats of the last point make empty intervals, whose places the parts then take.
-    spare, first = (0, 2 * _AT_A_TIME * _MAX_ROUNDS), jnp.argmax(ties_for_best(scores))
+    spare, first = (0, 2 * _MAX_CUTS), jnp.argmax(ties_for_best(scores))
     intervals = _Intervals.between(*(jnp.pad(a, spare, mode="edge") for a in (grid, scores)))
     intervals = intervals._replace(fall=4 * intervals.fall)  # the scan is coarse beside the kinks
     _, intervals, t, least = jax.lax.while_loop(unfinished, cut, (0, intervals, grid[first], scores[first]))

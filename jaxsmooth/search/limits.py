@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxsmooth.seam import Scorable
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.search.base import Path, ties_for_best
+from jaxsmooth.support.loops import when
 
 
 def most_df(problem: Scorable) -> Array:
@@ -89,6 +90,7 @@ def solve_df(problem: Scorable, df: Callable, target: Array, ends: tuple, needed
         following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
         return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
 
-    start = jnp.clip(problem.log_guess(target), jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
+    guess = when(needed, problem.log_guess, target)  # even a guess may take passes over the rows
+    start = jnp.clip(guess, jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
     state = (needed, 0, start, start, jnp.ones_like(start), rough, smooth)
     return jax.lax.while_loop(lambda state: state[0], step, state)[2]

@@ -12,7 +12,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.dense.kernels import Kernel
-from jaxsmooth.engines.local import exact, proxies, sweep, walk
+from jaxsmooth.engines.local import cells, exact, proxies, sweep, walk
+from jaxsmooth.engines.local.cells import Cells
 from jaxsmooth.engines.local.exact import AtRows
 from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
@@ -21,7 +22,7 @@ from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_fast_value
 from jaxsmooth.support.levels import opens_level
-from jaxsmooth.support.loops import block_length
+from jaxsmooth.support.loops import block_length, only_if
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree, static
 
@@ -34,6 +35,7 @@ class Response(NamedTuple):
     offset: Array  # taken out of y
     tree: proxies.Tree | None = None  # for large data
     resolution: Array | None = None  # the RSS that the tree's own error would leave
+    cells: Cells | None = None  # for a search
 
 
 @pytree
@@ -124,11 +126,24 @@ class LocalProblem(Problem):
         return detail_df(self.design.x, _centred(self), self.design.weights)
 
     def for_scan(self) -> Self:
-        """On very large data, wider nodes: the scan is three times faster, and good to seven digits."""
+        """On very large data, cells or wider nodes: the scan is far faster, and good to six digits."""
+        if self.kernel.compact:
+            if len(self.level) <= 2**15 or self.degree > 1:
+                return self
+            return self._with_cells(cells.cells_of(self.response.tree, self.design))
         if len(self.level) <= 2**16:
             return self
         tree = replace(self.response.tree, max_width=1.7 * self.response.tree.max_width)
         return replace(self, response=self.response._replace(tree=tree))
+
+    def _with_cells(self, cells: Cells) -> Self:
+        return replace(self, response=self.response._replace(cells=cells))
+
+    def _for_refining(self, value: Array) -> Self:
+        """The cells' error is then far below that which a search among kinks allows itself."""
+        tree, least = self.response.cells
+        serves = value >= least * (cells.REFINING / cells.SCANNING)
+        return self._with_cells(Cells(tree, jnp.where(serves, least, jnp.inf)))
 
     @property
     def scan_plan(self) -> ScanPlan:
@@ -140,6 +155,8 @@ class LocalProblem(Problem):
         if self.is_small:
             return plan._replace(row_cost=5 * small)
         size, cost = (medium, 2 * medium) if rows <= 4096 else (large, large / 2)
+        if plan.kinked and self.response is not None and self.response.cells is not None:
+            plan = plan._replace(for_refining=self._for_refining)
         return plan._replace(size=size, row_cost=cost, first_df=500, detail_df=self._detail_df)
 
     def _tree(self, y: Array, variance: bool) -> proxies.Tree:
@@ -169,8 +186,16 @@ class LocalCurve(Curve):
 
 def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> LocalProblem:
     weights, live = stop_gradient(design.weights), design.weights > 0
-    level = jnp.maximum(jnp.cumsum(opens_level(design.x, live), dtype="int32") - 1, 0)
-    rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
+
+    def with_ties() -> tuple[Array, Array]:
+        level = jnp.maximum(jnp.cumsum(opens_level(design.x, live), dtype="int32") - 1, 0)
+        rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
+        return level, live & (rows[level] > 1)
+
+    own = jnp.arange(len(live))
+    plain = (design.level_count == design.n) & jnp.all(live == (own < design.n))
+    in_turn = jnp.clip(own, 0, jnp.maximum(design.n - 1, 0)).astype("int32"), jnp.zeros_like(live)
+    level, tied = only_if(~plain, with_ties, in_turn)
     return LocalProblem(
         smoother=smoother,
         design=design,
@@ -178,7 +203,7 @@ def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> 
         kernel=kernel,
         degree=degree,
         level=level,
-        tied=live & (rows[level] > 1),
+        tied=tied,
         common_weight=jnp.where(jnp.all(~live | (weights == weights.max())), weights.max(), 0),
     )
 
@@ -212,7 +237,7 @@ def _resolved(problem: LocalProblem, squares: Array) -> Array:
 
 
 def _fast_totals(problem: LocalProblem, h: Array) -> Array:
-    rss, df = sweep.rss_and_df(problem.response.tree, h)
+    rss, df = _on_cells(sweep.rss_and_df, partial(sweep.rss_and_df, problem.response.tree), problem, h, True)
     return jnp.stack([_resolved(problem, rss), df])
 
 
@@ -235,9 +260,21 @@ def _to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
 
 def _fast_cv(problem: LocalProblem, h: Array) -> Array:
     weight = problem.common_weight
-    total, by_level = sweep.cv(problem.response.tree, h, weight)
-    total = jax.lax.cond(weight > 0, lambda: total, lambda: _squares(problem, _to_rows(problem, by_level)))
+
+    def on_rows(h: Array) -> Array:
+        total, by_level = sweep.cv(problem.response.tree, h, weight)
+        return jax.lax.cond(weight > 0, lambda: total, lambda: _squares(problem, _to_rows(problem, by_level)))
+
+    total = _on_cells(lambda tree, h: sweep.cv(tree, h, weight)[0], on_rows, problem, h, weight > 0)
     return _resolved(problem, total)
+
+
+def _on_cells(score: Callable, otherwise: Callable, problem: LocalProblem, h: Array, allowed: Any) -> Array:
+    """score(their tree, h) where the problem has cells that serve."""
+    if problem.response.cells is None:
+        return otherwise(h)
+    tree, least = problem.response.cells
+    return jax.lax.cond(allowed & (h >= least), partial(score, tree), otherwise, h)
 
 
 def _fast_fitted(problem: LocalProblem, h: Array) -> Array:

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth.engines.sketch import in_equal_runs
 from jaxsmooth.engines.state_space import kalman, sampling, spline
 from jaxsmooth.engines.state_space.correlated import CorrelatedProblem
 from jaxsmooth.engines.state_space.kalman import Message, Rows
-from jaxsmooth.engines.state_space.sketch import sketch
 from jaxsmooth.engines.state_space.spline import Frame, NaturalSpline, StateSpaceProblem, chunk_count, fold
 from jaxsmooth.seam import Design, Problem, ScanPlan, Smoother
 from jaxsmooth.seam.problem import SamplingError, live_squares
@@ -24,6 +24,7 @@ from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import fields_of, pytree, take
 
+_RUN = 32  # rows
 # The most q × stiffness at which a sketch serves. At the second, it moves log λ by about 1e-6.
 _SCANNING, _REFINING = 1e-3, 2.5e-10
 
@@ -163,13 +164,13 @@ class SplineProblem(StateSpaceProblem):
     def for_scan(self) -> Self:
         if len(self.design.weights) <= kalman.LARGE:
             return self
-        x = self.frame.centred(self.frame.inside(self.design.x))
-        line = self.response.line
-        x, weights, y, constant, stiffness = sketch(
-            x, self.design.weights / self.frame.weight, self.y - line[0] - line[1] * x
+        x, line = self.frame.centred(self.frame.inside(self.design.x)), self.response.line
+        points = in_equal_runs(
+            x, self.design.weights / self.frame.weight, self.y - line[0] - line[1] * x, _RUN
         )
+        x, weights, y = map(jnp.ravel, points[:3])
         rows = Rows(*(fold(part, chunk_count(len(x))) for part in (jnp.diff(x, prepend=x[:1]), weights, y)))
-        return replace(self, sketch=(rows, constant, stiffness))
+        return replace(self, sketch=(rows, jnp.sum(points.squares), jnp.max(points.stiffness)))
 
     def _for_refining(self, value: Array) -> Self:
         """One choice for all the values near the best, so that their scores lie on one smooth curve."""
