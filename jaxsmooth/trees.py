@@ -37,7 +37,7 @@ def fields_of(record: Any, base: Any, **changes: Any) -> dict[str, Any]:
 
 def metadata(record: Any, key: str) -> dict[str, Any]:
     """What each field was declared with, by its name."""
-    return _metadata(type(record), key)
+    return _metadata(record.__class__, key)
 
 
 @cache

@@ -268,3 +268,24 @@ def test_a_boxcar_takes_the_nearest_df(df):
 def test_bad_input_says_what_to_use(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("criterion", ["gcv", "cv"])
+def test_a_search_on_cells_finds_the_least_exact_score(criterion):
+    rng = np.random.default_rng(0)
+    u = rng.uniform(size=40_000)
+    designs = (
+        u,
+        np.tanh(rng.normal(size=len(u)) / 3),
+        np.round(u, 4),
+        np.round(u, 1),
+        np.r_[9, 9.01, 9.03, u[3:]],
+    )
+    for x, waves in [(x, 12) for x in designs] + [(u, 600)]:  # the last is too rough for the cells
+        y = np.sin(waves * x) + rng.normal(size=len(x))
+        fit = js.fit(x, y, js.LocalPolynomial(kernel="epanechnikov"), criterion=criterion)
+        scores = getattr(js, criterion)(fit.problem, fit.choice.value * np.exp(np.linspace(-0.3, 0.3, 40)))
+        assert fit.converged
+        assert getattr(fit, criterion) <= np.min(np.asarray(scores)) * (1 + 1e-6)
+    with pytest.raises(ValueError, match="distinct"):
+        js.fit(0 * u, u, js.LocalPolynomial(kernel="epanechnikov"), criterion=criterion)

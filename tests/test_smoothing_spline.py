@@ -186,3 +186,15 @@ def test_the_dense_form_maps_over_lam_with_its_derivative():
     assert_allclose(dfs, js.df(problem, lams), rtol=1e-9)
     ahead, behind = js.df(problem, lams[0] + np.array([1e-9, -1e-9]))
     assert_allclose(slopes[0], (ahead - behind) / 2e-9, rtol=1e-6)
+
+
+def test_huge_data_are_refined_on_the_sketch_to_the_exact_minimum():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=600_000)
+    fit = js.fit(x, np.sin(3 * x) + rng.normal(size=len(x)), criterion="reml")
+    lam, steps = float(fit.choice.value), np.linspace(-0.2, 0.2, 9)
+    fine = fit.problem.for_scan().scan_plan.for_refining(lam)
+    assert np.isfinite(fine.sketch[2])
+    scores = np.asarray(js.reml(fit.problem, lam * np.exp(steps)))
+    *_, bend, slope, _ = np.polyfit(steps, scores - scores[4], 6)
+    assert abs(slope / (2 * bend)) < 3e-6

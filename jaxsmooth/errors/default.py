@@ -61,7 +61,7 @@ class Default(ErrorModel):
         batch, averages = model.applied(given)
         frozen = stop_gradient(batch) if is_traced(batch) else batch
         choice = choose(frozen, tuning.search, _REML)
-        fitted = read_fitted(frozen, choice.value)
+        fitted: Any = read_fitted(frozen, choice.value)
         if stays_on_device((batch, fitted)) or _any_gate_opens(batch, fitted):
             choice, rho, tied, doubt = _decide(frozen, choice, fitted)
             model = replace(model, rho=rho, tied=tied)

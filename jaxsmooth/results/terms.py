@@ -30,7 +30,7 @@ class TermFit(Fit):
         return self.whole.smoother.terms[self.index]
 
     @lazy
-    def df(self) -> Array:  # type: ignore[override]
+    def df(self) -> Array:
         return self._read(type(self.problem).curve_df, own=(self._spread.df,))
 
     @property

@@ -25,12 +25,17 @@ class _Intervals(NamedTuple):
     fall: Array  # how far below the lower of them the score may reach inside
 
     @classmethod
-    def between(cls, t: Array, scores: Array, inherited: Array | float = 0.0) -> "_Intervals":
+    def between(cls, t: Array, scores: Array, large: bool, inherited: Array | float = 0.0) -> "_Intervals":
         """Along the last axis. A score may fall by as much as it changes in an interval or beside it."""
         change = jnp.abs(jnp.diff(scores))
         change = jnp.where((change < jnp.inf) & (change > TIE * jnp.abs(scores[..., 1:])), change, 0)
-        change = jnp.pad(change, [(0, 0)] * (t.ndim - 1) + [(1, 1)])
+        ends_only = [(0, 0)] * (t.ndim - 1) + [(1, 1)]
+        change = jnp.pad(change, ends_only)
         fall = jnp.maximum(jnp.maximum(change[..., :-2], change[..., 2:]), change[..., 1:-1])
+        if large:  # the kinks are slight beside the trend, so the change in slope is allowance enough
+            bends = jnp.nan_to_num(jnp.abs(jnp.diff(scores, 2)), nan=jnp.inf)
+            bends = jnp.pad(bends, ends_only, mode="edge")
+            fall = jnp.minimum(fall, jnp.maximum(bends[..., 1:], bends[..., :-1]))
         # A few scores can be nearly level by chance, so a part keeps some of its parent's allowance. Beside
         # an infinite score it keeps all of it.
         finite = jnp.isfinite(scores).all(-1, keepdims=True)
@@ -45,11 +50,12 @@ class _Intervals(NamedTuple):
         return (could_win | beside) & (jnp.abs(self.ends[:, 1] - self.ends[:, 0]) > TOLERANCE)
 
 
-def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array, at_once: int) -> tuple:
+def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array, large: bool) -> tuple:
     """The minimum, its score and whether it converged, from a grid that runs from smooth to rough.
 
-    It cuts so many intervals `at_once`. Fewer take more rounds, but waste fewer scores.
+    On `large` data it cuts one interval at a time, which takes more rounds but wastes no scores.
     """
+    at_once = 1 if large else 4
 
     def cut(state: tuple) -> tuple:
         count, intervals, t, least = state
@@ -59,7 +65,7 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
         inner = ends[:, :1] + jnp.diff(ends) * np.array([[1 / 3, 2 / 3]])
         found = ranked(score(inner.ravel())).reshape(inner.shape)
         places, heights = (jnp.hstack([a[:, :1], b, a[:, 1:]]) for a, b in ((ends, inner), (known, found)))
-        parts = _Intervals.between(places, heights, fall[:, None])
+        parts = _Intervals.between(places, heights, large, fall[:, None])
         fresh = len(grid) - 1 + inner.size * count + np.arange(inner.size).reshape(inner.shape)
         slots = jnp.hstack([chosen[:, None], fresh])
         intervals = jax.tree.map(lambda field, new: field.at[slots].set(new), intervals, parts)
@@ -73,7 +79,7 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
 
     # Repeats of the last point make empty intervals, whose places the parts then take.
     spare, first = (0, 2 * _MAX_CUTS), jnp.argmax(ties_for_best(scores))
-    intervals = _Intervals.between(*(jnp.pad(a, spare, mode="edge") for a in (grid, scores)))
+    intervals = _Intervals.between(jnp.pad(grid, spare, "edge"), jnp.pad(scores, spare, "edge"), large)
     intervals = intervals._replace(fall=4 * intervals.fall)  # the scan is coarse beside the kinks
     _, intervals, t, least = jax.lax.while_loop(unfinished, cut, (0, intervals, grid[first], scores[first]))
     return t, least, ~jnp.any(intervals.worth_cutting(t, least) & jnp.any(intervals.ends == t, axis=1))

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.seam import Scorable, block_size
+from jaxsmooth.seam import Scorable
 from jaxsmooth.search.base import TIE, TOLERANCE, Choice, Path, Search, ranked, score_all, ties_for_best
 from jaxsmooth.search.branching import branch_and_bound
 from jaxsmooth.search.criteria import Criterion
@@ -53,7 +53,7 @@ class Scan(Search):
         smooth, rough = grid[0], grid[-1]
         refine: Callable = refine_dips
         if frozen.scan_plan.kinked:
-            refine = partial(branch_and_bound, at_once=4 if block_size(frozen) >= 8 else 1)
+            refine = partial(branch_and_bound, large=frozen.design.weights.size > 4096)
         finer = coarse.scan_plan.for_refining
         fine = frozen if finer is None else finer(jnp.exp(grid[jnp.argmin(ranked(scores))]))
         t, _, converged = refine(partial(score, fine), grid, ranked(scores))

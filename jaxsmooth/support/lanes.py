@@ -33,7 +33,7 @@ def _mapped(function: Callable, singly: Callable | None, levels: tuple[tuple[int
     @custom_vmap
     def call(*args: Any) -> Any:
         sizes = [size for size, _ in levels]
-        order = np.argsort(sizes, kind="stable")
+        order = np.argsort(sizes, kind="stable").tolist()
 
         def arranged(leaf: Array, *has: bool) -> Array:
             places = np.cumsum(has, dtype=int) - 1

@@ -54,4 +54,4 @@ def cells_of(tree: proxies.Tree, design: Design) -> Cells:
     # As if the rows were tied at the heavier point, which CV then knows to hold several.
     heavier = level[2 * jnp.arange(_MOST) + jnp.argmax(points.weights, axis=1)]
     within = jax.ops.segment_sum(squares, heavier, small.within.size).reshape(small.within.shape)
-    return Cells(replace(small, within=within), SCANNING * width)
+    return Cells(replace(small, within=within), jnp.where(run[-1] < _MOST, SCANNING * width, jnp.inf))

@@ -127,14 +127,22 @@ class LocalProblem(Problem):
 
     def for_scan(self) -> Self:
         """On very large data, cells or wider nodes: the scan is far faster, and good to six digits."""
-        if self.kernel.compact:
-            if len(self.level) <= 2**15 or self.degree > 1:
-                return self
+        if self._takes_cells:
             return self._with_cells(cells.cells_of(self.response.tree, self.design))
         if len(self.level) <= 2**16:
             return self
         tree = replace(self.response.tree, max_width=1.7 * self.response.tree.max_width)
         return replace(self, response=self.response._replace(tree=tree))
+
+    @property
+    def _takes_cells(self) -> bool:
+        """Two points cannot stand in for a lone cluster under a higher degree."""
+        return (
+            self.kernel.compact
+            and self.kernel.continuous
+            and self.degree <= 1
+            and self.level.shape[-1] > 2**15
+        )
 
     def _with_cells(self, cells: Cells) -> Self:
         return replace(self, response=self.response._replace(cells=cells))
@@ -154,7 +162,7 @@ class LocalProblem(Problem):
         plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=block_length(2 * exact.TILE * rows))
         if self.is_small:
             return plan._replace(row_cost=5 * small)
-        size, cost = (medium, 2 * medium) if rows <= 4096 else (large, large / 2)
+        size, cost = (medium, 2 * medium) if rows <= 4096 else (large, 8 if self._takes_cells else large / 2)
         if plan.kinked and self.response is not None and self.response.cells is not None:
             plan = plan._replace(for_refining=self._for_refining)
         return plan._replace(size=size, row_cost=cost, first_df=500, detail_df=self._detail_df)

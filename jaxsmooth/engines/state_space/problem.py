@@ -174,15 +174,13 @@ class SplineProblem(StateSpaceProblem):
 
     def _for_refining(self, value: Array) -> Self:
         """One choice for all the values near the best, so that their scores lie on one smooth curve."""
-        if self.sketch is None:
-            return self
-        rows, constant, stiffness = self.sketch
+        rows, constant, stiffness = self.sketch or ()
         serves = self._q(value) * stiffness < _REFINING
         return replace(self, sketch=(rows, constant, jnp.where(serves, stiffness, jnp.inf)))
 
     @property
     def scan_plan(self) -> ScanPlan:
-        return super().scan_plan._replace(for_refining=self._for_refining)
+        return super().scan_plan._replace(for_refining=None if self.sketch is None else self._for_refining)
 
 
 def prepare(smoother: Smoother, design: Design) -> SplineProblem:
