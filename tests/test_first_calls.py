@@ -16,30 +16,30 @@ rng = np.random.default_rng(0)
 x = rng.uniform(size=(2000, 3))
 y = np.sin(8 * x[:, 0]) + rng.normal(size=2000)
 """
-# The script, the most programs, and the most equations. Those vary by about 5% between versions of jax.
+# The script, the most programs, and the most equations. Those are about 4% above the counts on jax 0.10.2.
 CALLS = {
     "readme": (
         "fit = js.fit(*js.datasets.mcycle()); repr(fit), fit.plot()\n"
         "fit.predict([10, 20], deriv=1), fit.band([10, 20])",
-        7,
-        8300,
+        6,
+        6000,
     ),
-    "chunked": ("fit = js.fit(x[:, 0], y); repr(fit), fit.plot()", 6, 7600),
+    "chunked": ("fit = js.fit(x[:, 0], y); repr(fit), fit.plot()", 5, 5500),
     "local": (
         "fit = js.fit(x[:, 0], y, js.LocalPolynomial(), criterion='cv'); repr(fit), fit.plot()",
-        6,
-        19000,
+        5,
+        18900,
     ),
     "additive": (
         "fit = js.fit(x, y, js.Additive([js.PSpline(knots=16)] * 3)); repr(fit), fit.plot()",
-        9,
-        11400,
+        8,
+        10800,
     ),
     "ragged": (
         "gaps = np.where(rng.uniform(size=(600, 200)) < 0.1, np.nan, 0)\n"
         "fit = js.fit(x[:200, 0], y[:200] + gaps, js.PSpline(knots=30)); fit.fitted",
         4,
-        4450,
+        4250,
     ),
 }
 
@@ -68,4 +68,4 @@ def test_a_first_call_compiles_no_more_than_it_did(name, tmp_path):
     subprocess.run(command, check=True, env=os.environ | {"XLA_FLAGS": ""})
     sizes = {path.name: count_equations(path.read_text()) for path in sorted(tmp_path.glob("*.mlir"))}
     assert len(sizes) <= most_programs, sizes
-    assert most_equations / 2 < sum(sizes.values()) <= most_equations, sizes
+    assert 0.8 * most_equations < sum(sizes.values()) <= most_equations, sizes

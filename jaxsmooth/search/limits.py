@@ -90,7 +90,8 @@ def solve_df(problem: Scorable, df: Callable, target: Array, ends: tuple, needed
         following = jnp.where(miss == 0, t, jnp.where(trusted, secant, (rough + smooth) / 2))
         return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
 
-    guess = when(needed, problem.log_guess, target)  # even a guess may take passes over the rows
+    dear = problem.scan_plan.first_df < math.inf  # then even a guess may take passes over the rows
+    guess = when(needed, problem.log_guess, target) if dear else problem.log_guess(target)
     start = jnp.clip(guess, jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
     state = (needed, 0, start, start, jnp.ones_like(start), rough, smooth)
     return jax.lax.while_loop(lambda state: state[0], step, state)[2]

@@ -8,6 +8,7 @@ A real sample of twice that size clears most fits. The rest get the exact score,
 rows can change.
 """
 
+from itertools import starmap
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.seam import Problem
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.support.numerics import ratio, sum_each
+from jaxsmooth.support.programs import in_haste
 
 CLEAR_MISFIT = 4.5  # a standard normal score passes it in 3 of a million
 _FEWEST_PAIRS = 16  # of neighbouring bins: fewer cannot show a clear correlation
@@ -70,14 +72,11 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
         return design.storage.sum(bin_sums, (curve, splits, start), (design.x, problem.y, design.weights))
 
     def scores(totals: list[Array], seen: Array, share: Array) -> Array:
-        def one(weights: Array, sums: Array, splits: Array, intervals: Array, degree: Array) -> Array:
-            occupied = jnp.minimum(intervals, 1.5 * jnp.sum(weights > 0) / splits)
-            own = jnp.minimum(occupied + degree, df)
-            best = _largest_score(weights, sums, own * seen / design.n, floor * seen / design.n, share)
-            # Any other terms use up rows, which leaves the correlation less certain.
-            return best * jnp.sqrt(jnp.maximum(design.n - df, 0) / jnp.maximum(design.n - own, 1))
-
-        return jax.vmap(one)(totals[0], totals[1], splits, intervals, degrees)
+        occupied = jnp.minimum(intervals, 1.5 * jnp.sum(totals[0] > 0, axis=1) / splits)
+        own, part = jnp.minimum(occupied + degrees, df), seen / design.n
+        best = _serial_score(_at_each_width(*totals), (own * part)[None], floor * part, share).max(axis=0)
+        # Any other terms use up rows, which leaves the correlation less certain.
+        return best * jnp.sqrt(jnp.maximum(design.n - df, 0) / jnp.maximum(design.n - own, 1))
 
     share = jnp.clip(_SAMPLE / rows, 0.5 / _STRIDES[-1], 1)
 
@@ -115,27 +114,30 @@ def _sum_by(bins: Array, values: Array, count: int) -> Array:
     return add(bins, values)
 
 
-def _largest_score(weights: Array, sums: Array, *settings: Array) -> Array:
-    """The largest `_serial_score` as neighbouring bins are merged into ever wider ones."""
-    widths = [_serial_sums(weights, sums)]
-    while len(weights) > _WIDENING * _FEWEST_PAIRS:
-        padding = (0, -len(weights) % _WIDENING)
-        weights, sums = (
-            jnp.pad(a, padding).reshape(-1, _WIDENING) @ np.ones(_WIDENING) for a in (weights, sums)
-        )
-        widths.append(_serial_sums(weights, sums))
-    return jnp.max(_serial_score([*map(jnp.stack, zip(*widths, strict=True))], *settings))
+def _at_each_width(weights: Array, sums: Array) -> tuple[Array, ...]:
+    """`_serial_sums` as neighbouring bins are merged into ever wider ones, of shape (widths, variables)."""
+    widths = [[weights, sums]]
+    while (count := widths[-1][0].shape[1]) > _WIDENING * _FEWEST_PAIRS:
+        groups = (_padded(part, -count % _WIDENING).reshape(len(sums), -1, _WIDENING) for part in widths[-1])
+        widths.append([group @ np.ones(_WIDENING) for group in groups])
+    if not in_haste():
+        return tuple(map(jnp.stack, zip(*starmap(_serial_sums, widths), strict=True)))
+    alike = [[_padded(part, sums.shape[1] - part.shape[1]) for part in width] for width in widths]
+    return _serial_sums(*map(jnp.stack, zip(*alike, strict=True)))
+
+
+def _padded(bins: Array, count: int) -> Array:
+    return jax.lax.pad(bins, 0.0, [(0, 0, 0)] * (bins.ndim - 1) + [(0, count, 0)])
 
 
 def _serial_sums(weights: Array, sums: Array) -> tuple[Array, ...]:
-    errors = jnp.pad(sums * ratio(1.0, jnp.sqrt(weights)), (0, 3))
-    full = jnp.append(weights > 0, False)
-    a, b, c, d = (errors[k : k + len(sums)] for k in range(4))
-    counts = sum_each(full[:-1] * 1.0, (full[:-1] & full[1:]) * 1.0)
-    return *counts, *sum_each(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4)
+    errors, full = _padded(sums * ratio(1.0, jnp.sqrt(weights)), 3), _padded(1.0 * (weights > 0), 1)
+    a, b, c, d = (errors[..., k : k + sums.shape[-1]] for k in range(4))
+    counts = sum_each(full[..., :-1], full[..., :-1] * full[..., 1:], axis=sums.ndim - 1)
+    return *counts, *sum_each(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4, axis=sums.ndim - 1)
 
 
-def _serial_score(sums: list[Array], df: Array, floor: Array, share: Array) -> Array:
+def _serial_score(sums: tuple, df: Array, floor: Array, share: Array) -> Array:
     """The score statistic for correlation between neighbouring bins, as a share of the rows would show it."""
     count, pairs, squares, products, local = sums
     variance = ratio(squares, count - df)

@@ -207,6 +207,9 @@ class SpectralProblem(BasisProblem):
         roughest = self.curve(self.spectrum.extremes[0])
         return misfits(self, roughest, self.spectrum.limits[1], jnp.sum(self.response.effects))
 
+    def _df(self, value: Array) -> Array:
+        return self.spectrum.eigenvalues @ self._variances(self._finite(value))
+
     @property
     def scan_plan(self) -> ScanPlan:
-        return ScanPlan(totals_block=block_length(8))
+        return ScanPlan(totals_block=block_length(8), rough_df=self._df)
