@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth.support.programs import in_haste
+
 
 def distinct_levels(x: Array, live: Array) -> tuple[Array, Array]:
     """The levels of the live rows of any x, and their count."""
@@ -43,8 +45,11 @@ def levels_inside(levels: Array, lower: Array, upper: Array) -> tuple[Array, Arr
 
 
 def count_levels(levels: Array) -> Array:
-    """Along the last axis."""
-    return jnp.sum(levels < jnp.inf, axis=-1)
+    """The finite entries along the last axis, which is sorted."""
+    if in_haste() or levels.shape[-1] <= 8192:
+        return jnp.sum(levels < jnp.inf, axis=-1)
+    counts = jax.vmap(lambda row: jnp.searchsorted(row, jnp.inf))(levels.reshape(-1, levels.shape[-1]))
+    return counts.astype(int).reshape(levels.shape[:-1])
 
 
 def level_quantiles(levels: Array, level_count: Array, count: Any, size: int | None = None) -> Array:

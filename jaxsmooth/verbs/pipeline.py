@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -118,7 +117,7 @@ def run(plan: Plan, batches: Sequence[Batch], wrap: Callable[..., T], names: Seq
     with task("fitting"):
         fits = _fit_all(plan, batches)
         result = wrap(*fits)
-        jax.block_until_ready(result.status)
+        _codes(result.status)  # this waits for the work
 
     def advice(status: Status) -> str:
         return advise(next(fit for fit in fits if status in _codes(fit.status)), status)

@@ -137,7 +137,7 @@ class Pieces(Basis):
         breaks = self.breaks
         edges = jnp.where(breaks < breaks[-1], breaks, jnp.inf)  # the upper bound closes the last interval
         if len(edges) < 256:
-            piece = jnp.sum(x[None] >= edges[:, None], axis=0).astype("int32")
+            piece = jnp.sum(x[None] >= edges[:, None], axis=0, dtype=jnp.int32)
         else:
             piece = jnp.searchsorted(edges, x, side="right")
         piece = jnp.where(x > breaks[-1], len(breaks), piece)

@@ -53,6 +53,7 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
         rows = distinct = jnp.sum(design.weights > 0)
     splits = jnp.maximum(_bin_count(jnp, distinct) // intervals, 1)
     size = max(_bin_count(np, len(design.x)), max(intervals))
+    size += -size % _WIDENING  # which spares a copy
     stride = max(stride for stride in _STRIDES if stride == 1 or 2 * _SAMPLE * stride <= len(design.x))
     floor = _NEGLIGIBLE * explained + 1e4 * problem.rounding
 
