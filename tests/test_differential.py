@@ -227,6 +227,10 @@ def compact_tree(rng, fixed):
     return local(rng, fixed, [name for name in KERNELS if name != "gaussian"], levels=600)
 
 
+def smooth_compact_tree(rng, fixed):
+    return local(rng, fixed, ["biweight", "tricube"], levels=600)
+
+
 def regressogram(rng, fixed):
     return Model(
         lambda rng, units: (js.Regressogram(), rng.integers(1, 200)),
@@ -360,6 +364,7 @@ CASES = [
     (gaussian_tree, in_haste, 1200, True),  # every leaf, point by point
     (pspline, in_haste, 240, True),
     (additive, in_haste, 96, True),
+    (smooth_compact_tree, in_haste, 1200, False),
 ]
 
 

@@ -75,7 +75,7 @@ def test_the_line_leaves_multiprocessing_alone():
     script = """
 import multiprocessing
 from jaxsmooth.support.progress import _bar
-_bar("rows", None).close()
+_bar("", "rows", None).close()
 assert multiprocessing.get_start_method(allow_none=True) is None
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -16,7 +16,7 @@ from jaxsmooth.inputs.sharded import split_of
 from jaxsmooth.seam import Problem, Scorable, block_size
 from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.seam.storage import Sharded
-from jaxsmooth.search import Choice, Grid, Method, Search, criteria
+from jaxsmooth.search import Choice, Descent, Grid, Method, Search, criteria
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.target import Given
 from jaxsmooth.status import FIRST_FAILURE, Status, flag, worst
@@ -71,7 +71,8 @@ class SharedTuning(Tuning):
 
 
 def _work(problem: Scorable, search: Search, criterion: Criterion) -> float:
-    return search_work(problem) * max(1, search.path_length(problem.smoother) / 64)
+    derivatives = 256 if isinstance(search, Descent) else 1  # which are slowest in haste
+    return search_work(problem) * max(derivatives, search.path_length(problem.smoother) / 64)
 
 
 @compiled(work=_work)

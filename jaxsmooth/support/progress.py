@@ -32,14 +32,18 @@ class Task:
             self._finished.set()
             self._thread.join()
 
+    @property
+    def _label(self) -> str:
+        return f"jaxsmooth is {self.doing}" + " (compiling)" * self.compiling
+
     def _draw(self) -> None:
         if self._finished.wait(self.start + DELAY - time.monotonic()):
             return
-        with _bar(self.unit, self.total) as bar:
+        with _bar(self._label, self.unit, self.total) as bar:
             bar.start_t = time.time() - (time.monotonic() - self.start)
             while True:
                 bar.n = self.done
-                bar.set_description_str(f"jaxsmooth is {self.doing}" + " (compiling)" * self.compiling)
+                bar.set_description_str(self._label)
                 if self._finished.wait(_REDRAW):
                     return
 
@@ -63,7 +67,7 @@ def task(doing: str, unit: str = "", total: int | None = None) -> Iterator[Task]
         own.finish()
 
 
-def _bar(unit: str, total: int | None) -> Any:
+def _bar(label: str, unit: str, total: int | None) -> Any:
     import tqdm  # imported late, to keep it out of the import of jaxsmooth
 
     class Bar(tqdm.tqdm):
@@ -74,4 +78,12 @@ def _bar(unit: str, total: int | None) -> Any:
     # The plain bar redraws in a notebook too, and unlike the widget needs no further package.
     disable = False if hasattr(shell, "kernel") else None
     form = None if unit else "{desc} [{elapsed}]"
-    return Bar(total=total, unit=f" {unit}", unit_scale=True, bar_format=form, leave=False, disable=disable)
+    return Bar(
+        desc=label,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=not total,
+        bar_format=form,
+        leave=False,
+        disable=disable,
+    )

@@ -162,7 +162,9 @@ class LocalProblem(Problem):
         plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=block_length(2 * exact.TILE * rows))
         if self.is_small:
             return plan._replace(row_cost=5 * small)
-        size, cost = (medium, 2 * medium) if rows <= 4096 else (large, 8 if self._takes_cells else large / 2)
+        size, cost = large, 8 if self._takes_cells else large / 2
+        if rows <= 4096:
+            size, cost = medium, medium if self.kernel.exponent > 1 else 2 * medium
         if plan.kinked and self.response is not None and self.response.cells is not None:
             plan = plan._replace(for_refining=self._for_refining)
         return plan._replace(size=size, row_cost=cost, first_df=500, detail_df=self._detail_df)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _TOLERANCE = 2e-9  # of the last two coefficients, which overstate the error some twenty times
 _LEAVES_AT_A_TIME = 128
 _TOP = 4096
-_FEW_LEAVES = 256
+_FEW_LEVELS = 8191  # slots, which hold up to 4,096 rows
 
 
 class Leaves(NamedTuple):
@@ -111,7 +111,9 @@ def _squared_residuals(tree: Tree, fits: NodeFits, wanted: Array) -> tuple[Array
 def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: AddNodes | None = None) -> T:
     """Fold `visit` over the leaves, except those of the nodes that `add_nodes` says it has added."""
     tiles = 64 if tree.kernel.compact else 16 if tree.leaves < _TOP else 32
-    if in_haste() and not tree.kernel.compact and tree.leaves <= _FEW_LEAVES:
+    # A kink or a step takes hundreds of scores, which do need the running sums.
+    smooth_scores = not tree.kernel.compact or tree.kernel.exponent > 1
+    if in_haste() and smooth_scores and tree.leaves * tree.points <= _FEW_LEVELS:
         return _visit_all(tree, bandwidth, visit, result)
 
     def one_batch(state: tuple) -> tuple:
