@@ -23,6 +23,11 @@ def opens_level(x: Array, live: Array) -> Array:
     return reached > jnp.append(-jnp.inf, reached[:-1])
 
 
+def level_of_rows(x: Array, live: Array) -> Array:
+    """Along an ascending x, the index of the last level that each row has reached."""
+    return jnp.maximum(jnp.cumsum(opens_level(x, live), dtype="int32") - 1, 0)
+
+
 def sorted_levels(x: Array, live: Array) -> tuple[Array, Array]:
     """`distinct_levels` of an ascending x, which takes no sort."""
     new = opens_level(x, live)

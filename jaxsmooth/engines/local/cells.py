@@ -14,7 +14,7 @@ from jaxsmooth.engines.local import proxies
 from jaxsmooth.engines.sketch import in_given_runs
 from jaxsmooth.engines.spacing import width_for_df
 from jaxsmooth.seam import Design
-from jaxsmooth.support.levels import opens_level, sorted_levels
+from jaxsmooth.support.levels import level_of_rows, sorted_levels
 from jaxsmooth.support.numerics import ratio
 
 _MOST = 4096  # cells
@@ -48,7 +48,7 @@ def cells_of(tree: proxies.Tree, design: Design) -> Cells:
     squares = points.squares + jax.ops.segment_sum(tree.within.ravel()[:size], run, _MOST)
 
     x, w, live = points.x.ravel(), points.weights.ravel(), points.weights.ravel() > 0
-    level = jnp.maximum(jnp.cumsum(opens_level(x, live), dtype="int32") - 1, 0)
+    level = level_of_rows(x, live)
     fewer = Design.of(jnp, x, w, sorted_levels(x, live), jnp.sum(live))
     small = proxies.build(fewer, level, points.y.ravel(), tree.kernel, tree.degree, tree.points)
     # As if the rows were tied at the heavier point, which CV then knows to hold several.

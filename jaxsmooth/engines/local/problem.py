@@ -21,7 +21,7 @@ from jaxsmooth.seam.problem import SamplingError, live_squares, with_y
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_fast_value
-from jaxsmooth.support.levels import opens_level
+from jaxsmooth.support.levels import level_of_rows
 from jaxsmooth.support.loops import block_length, only_if
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree, static
@@ -198,7 +198,7 @@ def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> 
     weights, live = stop_gradient(design.weights), design.weights > 0
 
     def with_ties() -> tuple[Array, Array]:
-        level = jnp.maximum(jnp.cumsum(opens_level(design.x, live), dtype="int32") - 1, 0)
+        level = level_of_rows(design.x, live)
         rows = jax.ops.segment_sum(live.astype("int32"), level, len(level), indices_are_sorted=True)
         return level, live & (rows[level] > 1)
 
