@@ -12,15 +12,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.lax import stop_gradient
 
+from jaxsmooth.support import jacobi
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.programs import in_haste
+from jaxsmooth.trees import take
+
+_MANY_SVDS = 8  # take about as many launches as Jacobi's sweeps, which serve any number
 
 
 def _one_at_a_time(function: Callable[..., Any], *arrays: Array) -> Any:
     """The function's value, with no derivative."""
-    return (sequential_vmap(function) if jax.default_backend() == "cpu" else function)(*stop_gradient(arrays))
+    arrays, singly = stop_gradient(arrays), sequential_vmap(function)
+    # Under a caller's `jit` the data may lie on a CPU after all, which only the compiler knows.
+    return singly(*arrays) if on_cpu() else jax.lax.platform_dependent(*arrays, cpu=singly, default=function)
 
 
 def qr_upper(matrix: Array) -> Array:
@@ -35,8 +42,23 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 def svd(matrix: Array) -> tuple[Array, Array]:
     """Singular values and Vᵀ, with no derivative. The QR algorithm keeps a graded matrix's small values."""
+    return _svd_by_qr(matrix) if on_cpu() else take(_svd_of_each(stop_gradient(matrix)[None]), 0)
+
+
+def _svd_by_qr(matrix: Array) -> tuple[Array, Array]:
     algorithm = jax.lax.linalg.SvdAlgorithm.QR
     return _one_at_a_time(lambda a: tuple(jax.lax.linalg.svd(a, algorithm=algorithm)[1:]), matrix)
+
+
+@custom_vmap
+def _svd_of_each(matrices: Array) -> tuple[Array, Array]:
+    return jax.vmap(_svd_by_qr)(matrices) if len(matrices) < _MANY_SVDS else jacobi.svd(matrices)
+
+
+@_svd_of_each.def_vmap
+def _svd_of_more(size: int, mapped: list[bool], matrices: Array) -> tuple:
+    found = _svd_of_each(matrices.reshape(-1, *matrices.shape[2:]))
+    return tuple(part.reshape(size, -1, *part.shape[1:]) for part in found), (True, True)
 
 
 def _solve_by(routine: Callable, transposed: Callable, matrix: Array, right: Array) -> Array:
@@ -58,7 +80,7 @@ def solve_triangular(matrix: Array, right: Array) -> Array:
 def _substitute(trans: int, matrix: Array, right: Array) -> Array:
     """From 1,024 entries OpenBLAS wakes its threads, which then spin on the cores that XLA needs."""
     solve = partial(jax.scipy.linalg.solve_triangular, matrix, trans=trans)
-    if right.ndim == 1 or not 0 < right.size <= 4096 or in_haste() or jax.default_backend() != "cpu":
+    if right.ndim == 1 or not 0 < right.size <= 4096 or in_haste() or not on_cpu():
         return solve(right)
     step = max(1023 // len(matrix), 1)
     return jnp.hstack([solve(right[:, start : start + step]) for start in range(0, right.shape[1], step)])

@@ -19,7 +19,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxsmooth.support import programs
+from jaxsmooth.support import hardware, programs
 
 programs.PAYBACK = 0  # each program compiles once, with the flags above
 jax.config.update("jax_num_cpu_devices", 4)
@@ -27,11 +27,27 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks are slow to lower
+if os.environ.get("ROUTES") == "accelerator":  # every test then takes those routes, on whatever device
+    hardware.is_cpu = lambda device: False
 gc.set_threshold(200_000)  # tracing makes millions of objects that stay alive
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """A CPU device that passes for an accelerator, so that data on it take an accelerator's routes."""
+    device, is_cpu = jax.devices("cpu")[1], hardware.is_cpu
+    monkeypatch.setattr(hardware, "is_cpu", lambda other: other != device and is_cpu(other))
+    return device
+
+
+@pytest.fixture
+def accelerator_by_default(accelerator):
+    with jax.default_device(accelerator):
+        yield
 
 
 @pytest.fixture

@@ -261,6 +261,20 @@ def jitted(fit, x, curves, weights, function=jax.jit(js.fit, static_argnames="cr
     return [(fit(function, x, curves[0], weights=weights[0]), curves[0], weights[0])]
 
 
+def accelerated(route):
+    """The route with its data on what passes for an accelerator."""
+
+    def on_device(fit, *data):
+        def placed(function, x, y, *rest, weights):
+            x, y, weights = jax.device_put((x, y, weights), jax.devices("cpu")[1])
+            return fit(function, x, y, *rest, weights=weights)
+
+        return route(placed, *data)
+
+    on_device.__name__ = f"accelerated_{route.__name__}"
+    return on_device
+
+
 def batch(fit, x, curves, weights):
     fits = fit(js.fit, x, curves, weights=weights[0])
     return [(fits[i], y, weights[0]) for i, y in enumerate(curves)]
@@ -271,6 +285,10 @@ def ragged(fit, x, curves, weights, copies=1):
     scaled = np.where(weights > 0, weights, 1) * np.array([[1], [2], [3]])  # so no two curves agree
     fits = fit(js.fit, x, np.tile(gapped, (copies, 1)), weights=np.tile(scaled, (copies, 1)))
     return [(fits[i - 3], curves[i], scaled[i] * (weights[i] > 0)) for i in range(3)]
+
+
+def several_ragged(*data):
+    return ragged(*data, copies=3)
 
 
 def many_ragged(*data):
@@ -365,6 +383,15 @@ CASES = [
     (pspline, in_haste, 240, True),
     (additive, in_haste, 96, True),
     (smooth_compact_tree, in_haste, 1200, False),
+    (pspline, accelerated(alone), 4200, True),
+    (pspline, accelerated(batch), 96, False),
+    (pspline, accelerated(several_ragged), 240, False),  # 8 designs: Jacobi's SVD
+    (banded_pspline, accelerated(many_ragged), 96, True),
+    (additive, accelerated(alone), 96, True),
+    (smoothing_spline, accelerated(alone), 1200, True),
+    (smoothing_spline, accelerated(groups), 96, False),
+    (gaussian_tree, accelerated(alone), 1200, True),
+    (compact_tree, accelerated(alone), 1200, False),
 ]
 
 
@@ -428,7 +455,7 @@ def run(case, seed, draw):
 @pytest.mark.parametrize(
     "case", range(len(CASES)), ids=[f"{f.__name__}-{route.__name__}-{rows}" for f, route, rows, _ in CASES]
 )
-def test_agrees_with_the_definition(case, seed, monkeypatch):
+def test_agrees_with_the_definition(case, seed, monkeypatch, accelerator):
     if CASES[case][1] is in_haste:
         monkeypatch.setattr("jaxsmooth.support.programs.PAYBACK", np.inf)
     failures, unjudged = [], []
@@ -450,8 +477,8 @@ def test_a_rare_draw_where_the_normal_equations_lose_digits(draw):
     run(*draw)
 
 
-@pytest.mark.parametrize("count", [96, 600])  # 256 rows: the filter runs in chunks
-def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count):
+@pytest.mark.parametrize(("count", "placed"), [(96, False), (600, False), (600, True)])  # 256 rows: chunks
+def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count, placed, accelerator):
     for draw in range(DRAWS):
         rng = np.random.default_rng([count, draw])
         u = np.sort(draw_levels(rng, count))
@@ -459,7 +486,8 @@ def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count):
         y, weights = np.sin(9 * u[level]) + rng.normal(size=len(level)), draw_weights(rng, u[level])
         rho, tied, lam = pick(rng, 0.3, 0.95), pick(rng, 0, 0.5, 1), 10 ** rng.uniform(-5, 0)
         options = {"weights": weights, "errors": js.Neighbours(rho, tied)}
-        fit = js.fit(u[level], y, js.SmoothingSpline(lam=lam), **options)
+        given = jax.device_put(y, accelerator) if placed else y
+        fit = js.fit(u[level], given, js.SmoothingSpline(lam=lam), **options)
 
         sums, rows, totals = (np.bincount(level, part) for part in (weights, weights > 0, weights * y))
         u, sums, rows, totals = (part[sums > 0] for part in (u, sums, rows, totals))

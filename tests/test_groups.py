@@ -142,6 +142,7 @@ def test_bad_tables():
         js.fit(X, np.stack([Y, Y]), js.PSpline(lam=[1, 2]), shared=True)
 
 
+@pytest.mark.usefixtures("accelerator_by_default")
 def test_shared_groups_lower_for_cuda():
     def fitted(x, y):
         return js.fit_groups(x, y, GROUPS, js.PSpline(knots=4), shared=True).fitted

@@ -65,6 +65,7 @@ def test_other_penalties_and_derivatives():
     assert_allclose(moved[0], alone.matrix(X[::30], deriv=1) @ change[0], atol=1e-9)
 
 
+@pytest.mark.usefixtures("accelerator_by_default")
 def test_it_lowers_for_cuda():
     def fitted(y, weights):
         return js.fit(X, y, js.PSpline(knots=8), weights=weights).fitted

@@ -175,6 +175,7 @@ def test_new_data_of_a_similar_size_do_not_compile(case, compiles):
     assert not compiles(lambda: (run(61), run(130)))
 
 
+@pytest.mark.usefixtures("accelerator_by_default")
 def test_lowers_for_cuda(case):
     def outcome(x, y):
         fit = js.fit(case.inputs(x), y, case.smoother)

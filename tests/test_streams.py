@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxsmooth as js
-from jaxsmooth.support import loops
 
 N = 20_000
 RNG = np.random.default_rng(0)
@@ -135,13 +134,8 @@ def test_sums_of_different_smoothers_do_not_add():
         js.stream_sums([(X, Y)], SPLINE) + js.stream_sums([(X, Y)], js.PSpline(knots=8, bounds=(0, 2)))
 
 
+@pytest.mark.usefixtures("accelerator_by_default")
 def test_sums_add_under_jit_and_lower_for_cuda():
     sums = js.stream_sums([(X, Y)], SPLINE)
     assert jax.jit(lambda a, b: a + b)(sums, sums).n == 2 * N
     assert jax.export.export(jax.jit(js.fit_stream), platforms=["cuda"])(sums, SPLINE).platforms == ("cuda",)
-
-
-def test_blocks_follow_the_platform(monkeypatch):
-    on_cpu = loops.block_length(100)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert loops.block_length(100) > 10 * on_cpu

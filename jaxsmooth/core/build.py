@@ -54,7 +54,7 @@ def build_rows(rows: Observations, request: Request) -> tuple[Problem, Layout]:
         y, weights = sharded.gathered(y), sharded.gathered(weights)
     data, layout = arrange(sharded.gathered(x), y, weights, smoother, shape)
     if curve_split:
-        design = replace(sharded.agreed(data.design), storage=Storage(curve_split=curve_split))
+        design = replace(data.design, storage=Storage(curve_split=curve_split))
         data = data._replace(design=design)
     if not stays_on_device(data) and data.y.size > 2**14:
         data = jax.device_put(data)  # small arrays travel faster as plain arguments

@@ -53,7 +53,7 @@ def _read_search(smoother: Smoother, criterion: Any, search: Any, df: Any) -> Se
                 f"One `df` cannot fix the λ of each penalty of {type(smoother).__name__}. "
                 "Give `lam`, or leave `df` out to have them chosen."
             )
-        return (NearestDf if smoother.stepwise else TargetDf)(df=arrays.as_floats(df, "df").copy())
+        return (NearestDf if smoother.stepwise else TargetDf)(df=arrays.as_setting(df, "df"))
     if search is None:
         return ScanSteps() if smoother.stepwise else Newton() if smoother.value_shape else Scan()
     if isinstance(search, Descent) and smoother.stepwise:

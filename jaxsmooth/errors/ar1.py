@@ -15,7 +15,7 @@ from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.errors.averages import Averages, averaged
 from jaxsmooth.errors.lags import correlated, first_rows, previous_rows
 from jaxsmooth.errors.model import ErrorModel, Findings, Solution, solutions
-from jaxsmooth.inputs.arrays import as_batch, as_floats, is_traced, may_hold, namespace
+from jaxsmooth.inputs.arrays import as_batch, as_setting, is_traced, may_hold, namespace
 from jaxsmooth.inputs.groups import read_labels
 from jaxsmooth.seam import Problem, Smoother, block_size
 from jaxsmooth.seam.scoring import search_work
@@ -27,6 +27,7 @@ from jaxsmooth.search.scan import refine_dips
 from jaxsmooth.smoothers.several import Composite
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.checks import require, require_count
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.loops import map_blocks
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.support.programs import compiled
@@ -83,7 +84,7 @@ class AR1(ErrorModel):
         checked = replace(self, length=length, floor=floor, by=_read_series(self.by))
         if self.rho is None:
             return checked
-        rho = as_floats(self.rho, "rho").copy()
+        rho = as_setting(self.rho, "rho")
         require((rho >= 0) & (rho < 1), rho, "rho", "It must lie in [0, 1). Leave it out to have it chosen.")
         xp = namespace((rho, length))
         with np.errstate(divide="ignore"):
@@ -131,7 +132,7 @@ class AR1(ErrorModel):
 
 def _read_distance(value: Any, name: str) -> Any:
     if value is not None:
-        value = as_floats(value, name).copy()
+        value = as_setting(value, name)
         require((value >= 0) & (value < np.inf), value, name, "It must be finite, and 0 or more.")
     return value
 
@@ -229,7 +230,8 @@ def _search(errors: AR1, batches: Batches, lags: tuple, search: Search) -> _Foun
         jnp.concatenate([getattr(lag, name).ravel() for lag in lags]) for name in ("gaps", "linked")
     )
     mean, least = ratio(jnp.sum(gaps), jnp.sum(linked)), jnp.min(gaps, where=linked, initial=jnp.inf)
-    block, zero = min(9, block_size(pool(batches, search)[0]) // 8 or 1), jnp.zeros(())
+    room = block_size(pool(batches, search)[0])
+    block, zero = min(9, (room // 8 or 1) if on_cpu() else 2 * room), jnp.zeros(())
 
     def at_floor(floor: Array) -> _Found:
         def scores(lengths: Array) -> Array:

@@ -28,7 +28,7 @@ from jaxsmooth.errors.neighbours import (
     in_rank_order,
     may_have_copies,
 )
-from jaxsmooth.inputs.arrays import is_traced, may_hold, stays_on_device
+from jaxsmooth.inputs.arrays import is_opaque, is_traced, may_hold, stays_on_device
 from jaxsmooth.seam import Design, Problem, block_size
 from jaxsmooth.seam.problem import with_y
 from jaxsmooth.seam.scoring import search_work
@@ -62,7 +62,7 @@ class Default(ErrorModel):
         frozen = stop_gradient(batch) if is_traced(batch) else batch
         choice = choose(frozen, tuning.search, _REML)
         fitted: Any = read_fitted(frozen, choice.value)
-        if stays_on_device((batch, fitted)) or _any_gate_opens(batch, fitted):
+        if is_opaque((batch, fitted)) or _any_gate_opens(batch, fitted):
             choice, rho, tied, doubt = _decide(frozen, choice, fitted)
             model = replace(model, rho=rho, tied=tied)
             if may_hold(lambda rho, tied: rho + tied > 0, rho, tied):
@@ -75,6 +75,8 @@ class Default(ErrorModel):
 
 
 def _any_gate_opens(batch: Problem, fitted: Any) -> bool:
+    if stays_on_device(fitted):
+        return bool(_opens_on_device(batch, fitted))
     design = batch.design
     x, weights, y, fitted, count, n, distinct, rounding = map(
         np.asarray,
@@ -100,6 +102,18 @@ def _any_gate_opens(batch: Problem, fitted: Any) -> bool:
         return bool(tied or evidence.may_be_correlated(np, means, rounding).any())
 
 
+def _gates(curve: Problem, fitted: Array) -> tuple[Array, Means, Array]:
+    """Whether either opens, the means at each x, and the share of the variance common to tied rows."""
+    means = evidence.means_of(jnp, curve.design.x, curve.design.weights, curve.y, curve.y - fitted)
+    tied = evidence.tied_share(jnp, means, curve.distinct_rows == means.count)
+    return (tied > 0) | evidence.may_be_correlated(jnp, means, curve.rounding), means, tied
+
+
+@compiled()
+def _opens_on_device(batch: Problem, fitted: Array) -> Array:
+    return jnp.any(map_curves(lambda *curve: _gates(*curve)[0], batch, fitted))
+
+
 @compiled()
 def _following(batch: Problem, choice: Choice) -> Choice:
     """The choice, with the derivative that λ has under the chosen errors."""
@@ -120,9 +134,7 @@ class _Decision(NamedTuple):
 @compiled(work=lambda batch, *_: 2 * search_work(batch))
 def _decide(batch: Problem, choice: Choice, fitted: Array) -> _Decision:
     def one(curve: Problem, choice: Choice, fitted: Array) -> _Decision:
-        means = evidence.means_of(jnp, curve.design.x, curve.design.weights, curve.y, curve.y - fitted)
-        tied = evidence.tied_share(jnp, means, curve.distinct_rows == means.count)
-        opens = (tied > 0) | evidence.may_be_correlated(jnp, means, curve.rounding)
+        opens, means, tied = _gates(curve, fitted)
         unchanged = _Decision(choice, jnp.zeros(()), jnp.zeros(()), jnp.zeros((), int))
         few = block_length(256 * len(fitted))
         return sparingly(

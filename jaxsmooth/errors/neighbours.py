@@ -16,7 +16,7 @@ from jaxsmooth.errors.averages import Averages, averaged
 from jaxsmooth.errors.evidence import DOUBTS
 from jaxsmooth.errors.lags import correlated, first_rows, previous_rows
 from jaxsmooth.errors.model import ErrorModel, Findings, Solution, solutions
-from jaxsmooth.inputs.arrays import as_batch, as_floats, may_hold, namespace
+from jaxsmooth.inputs.arrays import as_batch, as_setting, may_hold, namespace
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.seam.either import Either
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
@@ -54,7 +54,7 @@ class Neighbours(ErrorModel):
             raise ValueError(
                 f"Neighbours is for SmoothingSpline. With {name}, use AR1() or leave `errors` out."
             )
-        model = map_fields(lambda name, values, _: as_floats(values, name).copy(), self)
+        model = map_fields(lambda name, values, _: as_setting(values, name), self)
         for name, good in model._valid().items():
             require(good, getattr(model, name), name, _RANGES[name])
         return model

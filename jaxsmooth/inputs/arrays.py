@@ -13,6 +13,7 @@ from jaxsmooth.inputs.dates import is_missing, is_pandas, is_time
 from jaxsmooth.inputs.sharded import is_sharded, with_auto_axes
 from jaxsmooth.seam import Smoother
 from jaxsmooth.support.checks import require
+from jaxsmooth.support.hardware import is_resident
 from jaxsmooth.trees import map_fields, metadata
 
 
@@ -20,9 +21,15 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def stays_on_device(tree: Any) -> bool:
-    """Whether any array is traced, or spread over several devices."""
+def is_opaque(tree: Any) -> bool:
+    """Whether the host cannot read every array: one is traced, or spread over several devices."""
     return any(isinstance(leaf, jax.core.Tracer) or is_sharded(leaf) for leaf in jax.tree.leaves(tree))
+
+
+def stays_on_device(tree: Any) -> bool:
+    """Whether any array is opaque, or would leave its device if NumPy took it."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return is_opaque(leaves) or any(map(is_resident, leaves))
 
 
 def namespace(tree: Any) -> ModuleType:
@@ -32,7 +39,7 @@ def namespace(tree: Any) -> ModuleType:
 
 def may_hold(test: Callable[..., Any], *arrays: Any) -> bool:
     """Whether test(*arrays) is true anywhere, or cannot be seen. If not, a program need not be compiled."""
-    return stays_on_device(arrays) or bool(np.any(test(*jax.tree.map(np.asarray, arrays))))
+    return is_opaque(arrays) or bool(np.any(test(*jax.tree.map(np.asarray, arrays))))
 
 
 def as_floats(values: Any, name: str) -> Any:
@@ -44,6 +51,8 @@ def as_floats(values: Any, name: str) -> Any:
         array: Any = with_auto_axes(jnp.asarray(values))
     elif is_sharded(values):
         array = with_auto_axes(values)
+    elif is_resident(values):
+        array = values
     else:
         try:
             array = np.asanyarray(values)
@@ -56,6 +65,11 @@ def as_floats(values: Any, name: str) -> Any:
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must hold real numbers. Convert it first: {error}") from error
     return array if stays_on_device(array) else np.asarray(np.ma.filled(array, np.nan))
+
+
+def as_setting(values: Any, name: str) -> Any:
+    """The same as a copy, on the host if possible: there it suits any device, and is cheap to check."""
+    return as_floats(np.asarray(values) if is_resident(values) else values, name).copy()
 
 
 def refuse_categories(column: Any, name: str) -> None:
@@ -165,7 +179,7 @@ def make_room(smoother: Smoother, values: Any) -> Smoother:
     """The smoother, with any static size raised to hold these whole values of its tuned parameter."""
     if values is None or is_traced(values) or not smoother.whole:
         return smoother
-    sized = smoother.with_value(as_floats(values, smoother.tuned))
+    sized = smoother.with_value(as_setting(values, smoother.tuned))
     return replace(sized, **{smoother.tuned: smoother.value})  # type: ignore[type-var]
 
 
@@ -175,11 +189,11 @@ def read_smoother(smoother: Any) -> Smoother:
         raise TypeError(f"`smoother` must be an instance, such as jaxsmooth.PSpline(), not {smoother!r}.")
 
     def read(name: str, values: Any, ndim: int) -> Any:
-        array = as_floats(values, name)
+        array = as_setting(values, name)
         if array.ndim < ndim:
             advice = " A count must be a Python int, static under jit." if name.endswith("knots") else ""
             raise ValueError(f"`{name}` has shape {array.shape}. Give it {ndim} axes.{advice}")
-        return array.copy()
+        return array
 
     return map_fields(read, smoother)
 

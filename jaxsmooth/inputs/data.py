@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier, stop_gradient
 
-from jaxsmooth.inputs.arrays import as_batch, stays_on_device
+from jaxsmooth.inputs.arrays import as_batch, is_opaque, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.inputs.observations import check_rows, refuse_bad_weights, refuse_infinite
+from jaxsmooth.inputs.sharded import agreed
 from jaxsmooth.seam import Design, Noise, Smoother
 from jaxsmooth.seam.scoring import ESTIMATED
 from jaxsmooth.smoothers.several import is_bare
@@ -38,7 +39,9 @@ def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, shape: tuple[int, 
     """The core's data, in which every array has the leading axes of a batch of this shape."""
     if stays_on_device((x, y, weights)):
         check_rows(x, y, weights)
-        return arrange_traced(x, y, weights, smoother.sorts, not is_bare(smoother), len(shape))
+        size = None if is_opaque((x, y, weights)) else padded_size(len(x), math.prod(shape))
+        data, layout = arrange_traced(x, y, weights, smoother.sorts, not is_bare(smoother), len(shape), size)
+        return data._replace(design=agreed(data.design)), layout
     refuse_bad_weights(weights)
     return _arrange_on_host(x, y, weights, smoother.sorts, not is_bare(smoother), shape)
 
@@ -122,9 +125,11 @@ def _order(x: Array) -> Array:
     return jnp.argsort(optimization_barrier(stop_gradient(x)))
 
 
-@compiled("sort", "by_column", "batch_ndim")
-def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int) -> Arranged:
-    """`arrange` as pure JAX."""
+@compiled("sort", "by_column", "batch_ndim", "size")
+def arrange_traced(
+    x: Any, y: Any, weights: Any, sort: bool, by_column: bool, batch_ndim: int, size: int | None = None
+) -> Arranged:
+    """`arrange` as pure JAX, with any padding up to `size`."""
     observed, y, weights, known, status = screen(x, y, weights, batch_ndim)
     n, x, live, position = len(x), known_rows(jnp, x)[0], weights > 0, None
     count = jnp.sum(live, axis=-1)
@@ -142,7 +147,18 @@ def arrange_traced(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, ba
             order = _order(x.T)
             levels, _ = _levels(with_axes(jnp.take_along_axis(x.T, order, 1), batch_ndim), live[..., order])
 
+    distinct_rows = count_rows(x, y, live, level_count)
+    if size is not None:
+        spare = [(0, size - n)]
+
+        def padded(rows: Array, fill: float) -> Array:
+            return (
+                jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + spare, constant_values=fill) if rows.size else rows
+            )
+
+        x = jnp.pad(x, spare + [(0, 0)] * (x.ndim - 1), mode="edge")
+        y, weights, levels = padded(y, 0), padded(weights, 0), padded(levels, jnp.inf)
     design = Design.of(jnp, with_axes(x, batch_ndim), weights, (levels, level_count), count)
     position, known = with_axes((position, known), batch_ndim)
     layout = Layout(size=n, position=position, known=known, observed=observed)
-    return Data(design, y, count_rows(x, y, live, level_count), status), layout
+    return Data(design, y, distinct_rows, status), layout

@@ -5,9 +5,11 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import namespace
+from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import per_row, pytree, static
 
 
@@ -22,9 +24,13 @@ class Layout:
 
     def restore(self, values: Any, axis: int = -1, unknown: float = np.nan) -> jax.Array:
         """The caller's rows along an axis, with `unknown` where x is missing."""
-        xp = namespace((self, values))
         if self.position is None and self.known is None and values.shape[axis] == self.size:
             return values
+        if stays_on_device((self, values)):
+            return _restore_on_device(self, jnp, values, axis, unknown)
+        return jax.device_put(self._restore(np, values, axis, unknown))  # jnp.asarray would compile
+
+    def _restore(self, xp: ModuleType, values: Any, axis: int, unknown: float) -> Any:
         values = xp.asarray(values)
 
         def aligned(rows: Any) -> Any:
@@ -40,7 +46,10 @@ class Layout:
             values = xp.take_along_axis(values, aligned(self.position), axis)
         if self.known is not None:
             values = xp.where(aligned(self.known), values, unknown)
-        return jax.device_put(values)  # jnp.asarray would compile for each new size
+        return values
+
+
+_restore_on_device = compiled("xp", "axis")(Layout._restore)
 
 
 def padded_size(n: int, curves: int = 1) -> int:

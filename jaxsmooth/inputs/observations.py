@@ -2,12 +2,23 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import as_floats, namespace, read_rows, read_x, stays_on_device
+from jaxsmooth.inputs.arrays import (
+    as_floats,
+    is_opaque,
+    is_traced,
+    namespace,
+    read_rows,
+    read_x,
+    stays_on_device,
+)
 from jaxsmooth.seam import Noise, Smoother
 from jaxsmooth.seam.scoring import ESTIMATED
 from jaxsmooth.support.checks import require, require_x64
+from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import pytree
 
 _LEAVE_OUT = "Use NaN or weight 0 to leave a row out."
@@ -48,9 +59,19 @@ def read_table(x: Any, y: Any, smoother: Smoother, weights: Any = None, sigma: A
 
 
 def check_rows(x: Any, y: Any, weights: Any) -> None:
-    """Raise at the first bad value on the host. Values on devices are left to a status."""
+    """Raise at the first bad value. Those that the host cannot read are left to a status."""
+    if stays_on_device((x, y, weights)) and not is_opaque((x, y, weights)):
+        if is_traced(suspect := _may_be_bad(x, y, weights)) or not suspect:
+            return
+        x, y, weights = jax.device_get((x, y, weights))
     refuse_bad_weights(weights)
     refuse_infinite(x, y, weights)
+
+
+@compiled()
+def _may_be_bad(x: Any, y: Any, weights: Any) -> jax.Array:
+    bad = jnp.isinf(x).any() | jnp.isinf(y).any()
+    return bad if weights is None else bad | jnp.any((weights < 0) | (weights == jnp.inf))
 
 
 def refuse_bad_weights(weights: Any) -> None:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import as_floats, namespace, stays_on_device
+from jaxsmooth.inputs.arrays import as_floats, is_opaque, namespace, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.seam import Smoother
 from jaxsmooth.support.checks import require, require_count
@@ -22,7 +23,9 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
     x = x.reshape(-1, *x.shape[len(shape) :])
     x, known = known_rows(namespace(x), x)
     if stays_on_device(x):
-        return x, Layout(size=len(x), known=known), shape
+        spare = 0 if is_opaque(x) or not len(x) else padded_size(len(x)) - len(x)
+        padded = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), mode="edge") if spare else x
+        return padded, Layout(size=len(x), known=known), shape
     layout = Layout(size=len(x), known=None if known.all() else known)
     return padded_copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
 

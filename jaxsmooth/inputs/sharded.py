@@ -67,16 +67,18 @@ def gathered(array: Any) -> Any:
 
 def agreed(design: Design) -> Design:
     """One design for all the curves, if they are concrete and have the same weights and gaps."""
-    if not is_sharded(design.weights):
+    weights = design.weights
+    if isinstance(weights, jax.core.Tracer) or weights.size == weights.shape[-1]:
         return design
     same, first = _compare(design)
-    return first if everywhere(same) else design
+    return design if isinstance(same, jax.core.Tracer) or not everywhere(same) else first
 
 
 @jax.jit
 def _compare(design: Design) -> tuple[jax.Array, Design]:
     # Reductions need no gather. Where the curves agree, the greatest entry is that of each.
-    top = jax.tree.map(lambda leaf: leaf.max(axis=0, keepdims=True), design)
+    axes = range(design.weights.ndim - 1)
+    top = jax.tree.map(lambda leaf: leaf.max(axis=axes, keepdims=True), design)
     return (design.weights == top.weights).all(), top
 
 

@@ -28,6 +28,7 @@ from jaxsmooth.seam.either import on_own_side
 from jaxsmooth.search import Choice, Method, Path, criteria
 from jaxsmooth.status import Status
 from jaxsmooth.support import checks
+from jaxsmooth.support.hardware import beside
 from jaxsmooth.trees import pytree, static
 
 T = TypeVar("T")
@@ -89,7 +90,7 @@ class Fit(Views):
     def _broadcast(self, leaf: Any) -> Array:
         """A leaf that the curves may share, with the batch's full shape."""
         shape = self.status.shape
-        return jax.device_put(namespace(leaf).broadcast_to(leaf, shape + leaf.shape[len(shape) :]))
+        return beside(namespace(leaf).broadcast_to(leaf, shape + leaf.shape[len(shape) :]), self.status)
 
     @property
     def smoother(self) -> Any:

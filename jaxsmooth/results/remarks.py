@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxsmooth.errors import evidence
-from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.inputs.arrays import is_opaque
 from jaxsmooth.support.text import in_curves, value_range
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def remarks(fit: "Fit") -> list[str]:
-    if not fit.problem.design.storage.complete or stays_on_device(fit.problem):
+    if not fit.problem.design.storage.complete or is_opaque(fit.problem):
         return []
     weights, residuals = np.asarray(fit.weights), np.asarray(fit.residuals)
     weights = np.where(np.isfinite(residuals), weights, 0)

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from jaxsmooth.seam import Scorable
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.search.base import Path, ties_for_best
-from jaxsmooth.support.loops import when
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import only_if
 
 
 def most_df(problem: Scorable) -> Array:
@@ -32,21 +33,26 @@ def rough_df(problem: Scorable, value: Array) -> Array:
     return problem.totals(value).df if shortcut is None else shortcut(value)
 
 
-def scan_outward(problem: Scorable, scan: Callable[[Array, Array], Path]) -> Path:
+def scan_outward(problem: Scorable, scan: Callable[[Array, Array | bool], Path]) -> Path:
     """Repeat scan(highest df, whether the range ends there) ever further, while its best is its roughest."""
     end = jnp.minimum(most_df(problem), problem.df_limits()[1])
     if problem.scan_plan.first_df == math.inf:
         return scan(end, jnp.array(True))
 
-    def widen(state: tuple) -> tuple:
-        df = state[1]
-        is_last = ~(1.5 * df < end)
-        path = scan(jnp.where(is_last, end, df), is_last)
+    def is_last(df: Array) -> Array:
+        return ~(1.5 * df < end)
+
+    def widen(state: tuple, last: Array | bool) -> tuple:
+        path = scan(jnp.where(last, end, state[1]), last)
         best = jnp.argmax(ties_for_best(path.scores))
-        return ~is_last & (best >= len(path.scores) - 2), 8 * df, path
+        return jnp.logical_not(last) & (best >= len(path.scores) - 2), 8 * state[1], path
 
     blank = Path(jnp.zeros(problem.scan_plan.size), jnp.zeros(problem.scan_plan.size))
-    return jax.lax.while_loop(lambda state: state[0], widen, (jnp.array(True), first_df(problem), blank))[2]
+    state = jnp.array(True), first_df(problem), blank
+    if on_cpu():  # the score then compiles once
+        return jax.lax.while_loop(lambda s: s[0], lambda s: widen(s, is_last(s[1])), state)[2]
+    state = jax.lax.while_loop(lambda s: s[0] & ~is_last(s[1]), partial(widen, last=False), state)
+    return only_if(state[0], lambda: scan(end, True), state[2])
 
 
 def log_range(problem: Scorable, needed: ArrayLike = True) -> tuple[Array, Array]:
@@ -91,7 +97,11 @@ def solve_df(problem: Scorable, df: Callable, target: Array, ends: tuple, needed
         return ~done & (miss != 0) & (count < 120), count + 1, following, t, miss, rough, smooth
 
     dear = problem.scan_plan.first_df < math.inf  # then even a guess may take passes over the rows
-    guess = when(needed, problem.log_guess, target) if dear else problem.log_guess(target)
-    start = jnp.clip(guess, jnp.minimum(rough, smooth), jnp.maximum(rough, smooth))
+    guess = partial(problem.log_guess, target)
+    start = jnp.clip(
+        only_if(jnp.asarray(needed), guess, target) if dear else guess(),
+        jnp.minimum(rough, smooth),
+        jnp.maximum(rough, smooth),
+    )
     state = (needed, 0, start, start, jnp.ones_like(start), rough, smooth)
     return jax.lax.while_loop(lambda state: state[0], step, state)[2]

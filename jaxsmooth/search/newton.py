@@ -14,12 +14,14 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.seam import Scorable
+from jaxsmooth.seam import Scorable, block_size
 from jaxsmooth.seam.scoring import near
 from jaxsmooth.search.base import Choice, Path, Search, expand, ranked, scan_lines
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import too_rough
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import map_blocks
 from jaxsmooth.trees import pytree, select
 
 _SCANNED = 8  # points in a scan
@@ -131,7 +133,8 @@ class _Objective:
             value, slope = jax.jvp(loss, (t,), (moving * self.spacing,))
             return jnp.where(too_rough(local, jnp.exp(t)), jnp.inf, ranked(value)), slope
 
-        losses, slopes = jax.lax.map(probe, jnp.where(moving[None], self.grid, t[None]))
+        points, block = jnp.where(moving[None], self.grid, t[None]), block_size(self.problem)
+        losses, slopes = jax.lax.map(probe, points) if on_cpu() else map_blocks(probe, points, block)
         index = jnp.arange(_SCANNED)
         toward = jnp.where(slopes < 0, 1, -1)
         beside = jnp.pad(losses, 1, constant_values=jnp.inf)[index + 1 + toward]

@@ -22,6 +22,7 @@ from jaxsmooth.search.branching import branch_and_bound
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.implicit import at_minimum
 from jaxsmooth.search.limits import log_range, scan_outward
+from jaxsmooth.support.hardware import unroll
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree, select
 
@@ -43,8 +44,8 @@ class Scan(Search):
         def score(problem: Scorable, t: Array) -> Array:
             return stop_gradient(score_all(problem, criterion, jnp.exp(t)))
 
-        def scan(df: Array, is_last: Array) -> Path:
-            rough, smooth = log_range(frozen, is_last)
+        def scan(df: Array, is_last: Array | bool) -> Path:
+            rough, smooth = frozen.log_span() if is_last is False else log_range(frozen, is_last)
             if frozen.scan_plan.first_df < math.inf:
                 rough = jnp.where(is_last, rough, frozen.log_guess(df))
             return _scan(partial(score, coarse), smooth, rough, frozen)
@@ -92,16 +93,23 @@ def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> 
     def beats(new: Array, best: Array) -> Array:
         return new < best - TIE * jnp.abs(best)
 
-    def refine_next(state: tuple) -> tuple:
-        lower_bounds, best_t, best, converged = state
-        index = jnp.argmin(lower_bounds)
-        found = _refine(score, grid, starts[index])
-        better = beats(found.score, best) | ((index == first) & ~found.flat)
-        lower_bounds = jnp.where(jnp.arange(len(grid)) == index, jnp.inf, lower_bounds)
-        return lower_bounds, *select(better, (found.t, found.score, found.done), (best_t, best, converged))
+    def begin(lower_bounds: Array) -> _Estimate:
+        start, no = starts[jnp.argmin(lower_bounds)], jnp.array(False)
+        step = jnp.minimum(jnp.abs(grid[1] - grid[0]) / 8, _WIDEST_STEP)
+        return _Estimate(start, start, step, no, no, jnp.array(0))
 
-    state = (lower_bounds, grid[first], scores[first], jnp.array(True))
-    return jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2]), refine_next, state)[1:]
+    # One loop takes every stencil of every dip. Under `vmap`, each of two loops would wait for its slowest.
+    def next_stencil(state: tuple) -> tuple:
+        lower_bounds, last, best = state
+        index, found = jnp.argmin(lower_bounds), _improve(score, grid, last)
+        over = found.done | (found.stencils == _MAX_STENCILS)
+        better = over & (beats(found.score, best[1]) | ((index == first) & ~found.flat))
+        lower_bounds = jnp.where(over & (jnp.arange(len(grid)) == index), jnp.inf, lower_bounds)
+        best = select(better, (found.t, found.score, found.done), best)
+        return lower_bounds, select(over, begin(lower_bounds), found), best
+
+    state = lower_bounds, begin(lower_bounds), (grid[first], scores[first], jnp.array(True))
+    return jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2][1]), next_stencil, state)[2]
 
 
 class _Estimate(NamedTuple):
@@ -113,25 +121,18 @@ class _Estimate(NamedTuple):
     stencils: Array
 
 
-def _refine(score: Callable[[Array], Array], grid: Array, start: Array) -> _Estimate:
-    """The local minimum near a point within the grid."""
-    lower, upper = jnp.minimum(grid[0], grid[-1]), jnp.maximum(grid[0], grid[-1])
-
-    def improve(last: _Estimate) -> _Estimate:
-        step = last.step
-        centre = jnp.clip(last.t, lower + 4 * step, upper - 4 * step)
-        values = ranked(score(centre + step * _NODES))
-        offset, lowest, error = _interpolate(values, step)
-        t = centre + step * offset
-        flat = jnp.max(values) - lowest <= TIE * jnp.abs(lowest)
-        # At the edge of the stencil the minimum may lie beyond it, unless the range ends there.
-        beyond = (jnp.abs(offset) == 4) & (jnp.minimum(t - lower, upper - t) > TOLERANCE / 2)
-        done = flat | (~beyond & (step * error < TOLERANCE))
-        return _Estimate(t, lowest, jnp.where(beyond, step, step / 4), done, flat, last.stencils + 1)
-
-    step, no = jnp.minimum(jnp.abs(grid[1] - grid[0]) / 8, _WIDEST_STEP), jnp.array(False)
-    first = _Estimate(start, start, step, no, no, jnp.array(0))
-    return jax.lax.while_loop(lambda last: ~last.done & (last.stencils < _MAX_STENCILS), improve, first)
+def _improve(score: Callable[[Array], Array], grid: Array, last: _Estimate) -> _Estimate:
+    """A better estimate of a local minimum within the grid, from one stencil."""
+    lower, upper, step = jnp.minimum(grid[0], grid[-1]), jnp.maximum(grid[0], grid[-1]), last.step
+    centre = jnp.clip(last.t, lower + 4 * step, upper - 4 * step)
+    values = ranked(score(centre + step * _NODES))
+    offset, lowest, error = _interpolate(values, step)
+    t = centre + step * offset
+    flat = jnp.max(values) - lowest <= TIE * jnp.abs(lowest)
+    # At the edge of the stencil the minimum may lie beyond it, unless the range ends there.
+    beyond = (jnp.abs(offset) == 4) & (jnp.minimum(t - lower, upper - t) > TOLERANCE / 2)
+    done = flat | (~beyond & (step * error < TOLERANCE))
+    return _Estimate(t, lowest, jnp.where(beyond, step, step / 4), done, flat, last.stencils + 1)
 
 
 def _interpolate(values: Array, step: Array) -> tuple[Array, Array, Array]:
@@ -146,7 +147,7 @@ def _interpolate(values: Array, step: Array) -> tuple[Array, Array, Array]:
         move = jnp.polyval(slopes, at) / jnp.maximum(jnp.abs(jnp.polyval(bends, at)), 1e-300)
         return jnp.clip(at - move, jnp.maximum(node - 1, -4), jnp.minimum(node + 1, 4))
 
-    at = jax.lax.fori_loop(0, 5, newton, node)
+    at = jax.lax.fori_loop(0, 5, newton, node, unroll=unroll(5))
     # A difference is about `step` times the one before, so the last two foretell the ninth, which is
     # left out. Its effect on the slope grows from 1/630 of it in the middle to 1/9 at the edge.
     seventh, eighth = math.factorial(7) * jnp.abs(powers[1]), math.factorial(8) * jnp.abs(powers[0])

@@ -29,7 +29,7 @@ class ScanSteps(Search):
     def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 
-        def scan(df: Array, is_last: Array) -> Path:
+        def scan(df: Array, is_last: Array | bool) -> Path:
             values = frozen.candidates(df)
             return Path(values, stop_gradient(score_all(frozen, criterion, values)))
 

@@ -11,6 +11,8 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
+from jaxsmooth.support.hardware import on_cpu
+
 T = TypeVar("T")
 OfScalar = Callable[[Array, Any], T]  # a function of a scalar and some data
 
@@ -60,8 +62,8 @@ def with_fast_value(fast: OfScalar[T], definition: OfScalar[T]) -> OfScalar[T]:
     """One function of a scalar and some data, from an algorithm with data-dependent loops and its definition.
 
     Derivatives in the scalar alone, of any order and in either mode, run `fast` in forward mode. Those
-    in the data take the definition. `vmap` runs `fast` on one item at a time: side by side, every
-    loop would last as long as the longest, and every `cond` would run both branches.
+    in the data take the definition. On a CPU, `vmap` runs `fast` on one item at a time: side by side,
+    every loop would last as long as the longest, and every `cond` would run both branches.
     """
 
     def with_slope(function: OfScalar[T]) -> OfScalar[tuple[T, T]]:
@@ -69,7 +71,7 @@ def with_fast_value(fast: OfScalar[T], definition: OfScalar[T]) -> OfScalar[T]:
 
     @jax.custom_jvp
     def call(scalar: Array, data: Any) -> T:
-        return sequential_vmap(fast)(scalar, data)
+        return (sequential_vmap(fast) if on_cpu() else fast)(scalar, data)
 
     @partial(call.defjvp, symbolic_zeros=True)
     def call_jvp(primals: tuple, tangents: tuple) -> tuple:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.support.loops import when
+from jaxsmooth.support.loops import only_if
 from jaxsmooth.trees import with_axes
 
 
@@ -36,10 +36,5 @@ def count_distinct(xp: ModuleType, keys: Any, live: Any) -> Any:
 
 def count_rows(x: Array, y: Array, live: Array, distinct_x: Array) -> Array:
     """The number of distinct live rows (x, y), with no sort unless some x are tied."""
-    keys, count = row_keys(jnp, x, y), jnp.sum(live, axis=-1)
-
-    def hashed(count: Array) -> Array:
-        # Reading the loop's state keeps XLA from hoisting the sort out of a loop that it would skip.
-        return count_distinct(jnp, keys + count[..., None].astype(jnp.uint64), live)
-
-    return when(jnp.any(distinct_x < count), hashed, count)
+    count = jnp.sum(live, axis=-1)
+    return only_if(jnp.any(distinct_x < count), lambda: count_distinct(jnp, row_keys(jnp, x, y), live), count)

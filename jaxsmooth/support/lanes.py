@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.lax import stop_gradient
 
 from jaxsmooth.support.derivatives import with_derivatives
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.programs import in_haste
 
 _FEW = 32  # XLA runs a loop on single numbers as one kernel, which beats fewer lanes than this
@@ -22,7 +23,7 @@ def in_lanes(function: Callable[..., Any], *args: Any, singly: Callable[..., Any
 
     `singly` gives the same result, and serves where there are few lanes.
     """
-    if in_haste() or jax.default_backend() != "cpu":
+    if in_haste() or not on_cpu():
         return function(*args)
     return with_derivatives(_mapped(function, singly, ())(*stop_gradient(args)), function, *args)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.programs import in_haste
 
 
@@ -51,7 +52,7 @@ def levels_inside(levels: Array, lower: Array, upper: Array) -> tuple[Array, Arr
 
 def count_levels(levels: Array) -> Array:
     """The finite entries along the last axis, which is sorted."""
-    if in_haste() or levels.shape[-1] <= 8192:
+    if in_haste() or not on_cpu() or levels.shape[-1] <= 8192:
         return jnp.sum(levels < jnp.inf, axis=-1)
     counts = jax.vmap(lambda row: jnp.searchsorted(row, jnp.inf))(levels.reshape(-1, levels.shape[-1]))
     return counts.astype(int).reshape(levels.shape[:-1])

@@ -10,18 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.support.devices import Split
+from jaxsmooth.support.hardware import on_cpu, unroll
 from jaxsmooth.trees import select, take
 
 T = TypeVar("T")
-
-
-def when(condition: Array, update: Callable[[T], T], state: T) -> T:
-    """update(state) if the condition holds, else state. It has no reverse-mode derivative.
-
-    Under `vmap`, a `cond` always pays for both branches. This loop is skipped unless some curve needs it.
-    """
-    start = condition, state
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), update(s[1])), start)[1]
 
 
 @jax.custom_batching.custom_vmap
@@ -47,11 +39,12 @@ def sparingly(condition: Array, update: Callable[..., T], state: T, *args: Any, 
 
     A `vmap` gathers the curves that need it and takes `block` of them at a time, so the others pay nothing.
     """
-    update = jax.jit(update)  # traced once for both rules
+    leaves, structure = jax.tree.flatten(args)  # a rule's flags could not pass for a record's fields
+    update_by = jax.jit(lambda state, *leaves: update(state, *jax.tree.unflatten(structure, leaves)))
 
     @jax.custom_batching.custom_vmap
     def call(condition: Array, state: T, args: tuple) -> T:
-        return only_if(condition, lambda: update(state, *args), state)
+        return only_if(condition, lambda: update_by(state, *args), state)
 
     @call.def_vmap
     def gathered(size: int, mapped: list, condition: Array, state: T, args: tuple) -> tuple[T, Any]:
@@ -63,7 +56,7 @@ def sparingly(condition: Array, update: Callable[..., T], state: T, *args: Any, 
 
         def one(i: Array) -> T:
             own = jax.tree.map(lambda leaf, own: leaf[i] if own else leaf, args, mapped[2])
-            return select(condition[i], update(take(given, i), *own), take(given, i))
+            return select(condition[i], update_by(take(given, i), *own), take(given, i))
 
         def step(count: Array, state: T) -> T:
             curves = jax.lax.dynamic_slice_in_dim(order, count * width, width)
@@ -72,12 +65,12 @@ def sparingly(condition: Array, update: Callable[..., T], state: T, *args: Any, 
         state = jax.lax.fori_loop(0, -(-jnp.sum(condition) // width), step, given)
         return state, jax.tree.map(lambda _: True, state)
 
-    return call(condition, state, args)
+    return call(condition, state, tuple(leaves))
 
 
 def block_length(entries: int) -> int:
     """How many items of this size to work on at once: a cache's worth on a CPU, far more elsewhere."""
-    return max(1, (2**19 if jax.default_backend() == "cpu" else 2**25) // max(entries, 1))
+    return max(1, (2**19 if on_cpu() else 2**25) // max(entries, 1))
 
 
 def map_blocks(function: Callable[[Any], Any], items: Any, block: int) -> Any:
@@ -127,6 +120,21 @@ def map_batch(function: Callable, ndim: int, *args: Any, block: int, split: Spli
     if not own:
         return jax.tree.map(lambda leaf: leaf[None], one_curve({}))
     return map_blocks(one_curve, own, block)
+
+
+def suffix_scan(combine: Callable[[T, T], T], items: T) -> T:
+    """Each item combined with all the later ones, for an associative combine(earlier, later).
+
+    Each step doubles the reach (Hillis and Steele). `lax.associative_scan` would compile every step apart.
+    """
+    count = len(jax.tree.leaves(items)[0])
+
+    def double(items: T, reach: Array) -> tuple[T, None]:
+        later = jnp.arange(count, dtype="uint32") + reach
+        return select(later < count, combine(items, take(items, jnp.minimum(later, count - 1))), items), None
+
+    reaches = 2 ** np.arange((count - 1).bit_length(), dtype="uint32")
+    return jax.lax.scan(double, items, reaches, unroll=unroll(2))[0] if count > 1 else items
 
 
 def chunk_length(n: int, width: int) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal, get_opaque_trace_state
 from jax.tree_util import Partial
 
+from jaxsmooth.support.hardware import on_cpu, routes_for
 from jaxsmooth.support.progress import task
 
 # Linux allows a process 65,530 memory maps, and a program holds from ten to a few thousand. Past that
@@ -76,12 +77,11 @@ def compiled(*static: str, work: Callable[..., float] | None = None) -> Callable
         full, hasty = tier(False), tier(True)
         done: dict[tuple, float] = defaultdict(float)
 
-        @wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             if get_opaque_trace_state() != _UNTRACED:  # the caller's options apply
                 return full(*args, **kwargs)
             rows, chosen = 0 if work is None else work(*args, **kwargs), full
-            if work is not None and jax.default_backend() == "cpu":  # on a GPU, haste has not been measured
+            if work is not None and on_cpu():  # on a GPU, haste has not been measured
                 program = rows, *[arg if isinstance(arg, FunctionType) else type(arg) for arg in args]
                 done[program] += rows + _CALL
                 chosen = full if done[program] > PAYBACK else hasty
@@ -91,6 +91,11 @@ def compiled(*static: str, work: Callable[..., float] | None = None) -> Callable
                 result = chosen(*args, **kwargs)
                 job.compiling = False
                 return jax.block_until_ready(result) if rows > _LONG else result
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with routes_for((args, kwargs)):
+                return run(*args, **kwargs)
 
         return call
 

@@ -29,6 +29,7 @@ from jaxsmooth.smoothers.modelled import BasisSmoother
 from jaxsmooth.smoothers.several import is_bare
 from jaxsmooth.status import Status
 from jaxsmooth.support.checks import require, require_x64
+from jaxsmooth.support.hardware import beside
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.support.progress import task
 from jaxsmooth.trees import filled_in, pytree, static
@@ -69,7 +70,9 @@ class Sums:
             raise ValueError(f"These sums are of {self.labels} and {other.labels}. Give every part one x.")
         self._check_basis()
         other._check_basis()
-        moved = move_origin(other.moments, other.placed.model, self.placed.model, self.origin)
+        moved = move_origin(
+            beside(other.moments, self.moments), other.placed.model, self.placed.model, self.origin
+        )
         return self._with(moved, other.sample)
 
     def _with(self, moments: Moments, sample: Any) -> "Sums":
@@ -139,15 +142,17 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
     """The sums of one pass over some chunks. The arguments are those of `fit_stream`."""
     given, smoother = smoother, _read_plan(smoother).smoother
     labels: Any = None  # those of the first chunk
+    first: Any = None  # a scalar on its device
     total = ready = Sums(smoother=smoother)
 
     def rows() -> Iterator[tuple]:
-        nonlocal ready, labels
+        nonlocal ready, labels, first
         for number, chunk in enumerate([chunks] if isinstance(chunks, Sums) else chunks):
             if isinstance(chunk, Sums):
                 ready += chunk
                 continue
             labels, checked = read_chunk(chunk, number, smoother, labels)
+            first = beside(0, list(chunk)) if first is None else first
             if checked is not None:
                 yield checked
 
@@ -159,7 +164,7 @@ def stream_sums(chunks: Iterable | Sums, smoother: Smoother) -> Sums:
                 total = replace(total, origin=origin, placed=_place(smoother, origin), labels=labels)
                 if status := Status(int(total.placed.status)):
                     raise ValueError(status.message)
-            part = summarize(total.placed.model, *jax.device_put((x, y, weights)))
+            part = summarize(total.placed.model, *beside((x, y, weights), first))
             sample = Reservoir.of(x, y, weights) if total.placed.model.basis.variables else None
             job.done = total.n  # this also waits for the last block, so few are held at once
             total = total._with(part, sample)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.support.loops import when
+from jaxsmooth.support.hardware import unroll
+from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.trees import select
 
@@ -38,13 +39,11 @@ def piece_roots(moments: Array, central: Callable[[Array], Array]) -> Array:
     # Evenly spread data give 1/3, and tied x give rounding error.
     huddled = (dispersion > 1e-13) & (dispersion < 0.1) & inner
 
-    def centred(state: tuple) -> tuple:
-        sums, change = state
-        centres = mean * change[:, 0, 0]  # reading the state keeps the pass inside the skipped loop
-        return select(huddled, (central(centres), _powers_of_terms(mean, degree)), (sums, change))
+    def centred() -> tuple:
+        return select(huddled, (central(mean), _powers_of_terms(mean, degree)), plain)
 
-    identity = jnp.broadcast_to(jnp.eye(degree + 1), (len(moments), degree + 1, degree + 1))
-    sums, change = when(jnp.any(huddled), centred, (moments, identity))
+    plain = moments, jnp.broadcast_to(jnp.eye(degree + 1), (len(moments), degree + 1, degree + 1))
+    sums, change = only_if(jnp.any(huddled), centred, plain)
     return jax.vmap(_small_root)(sums[:, hankel(degree)]) @ change
 
 
@@ -69,4 +68,5 @@ def _small_root(gram: Array) -> Array:
         row = jnp.where(size > 16 * EPS * len(rest), row * jax.lax.rsqrt(size), 0)
         return jnp.where(pivot[:, None] | pivot[None], 0, rest - jnp.outer(row, row)), row
 
-    return jax.lax.scan(eliminate, gram * jnp.outer(inverse, inverse), length=len(gram))[1] * scale[None]
+    scaled = gram * jnp.outer(inverse, inverse)
+    return jax.lax.scan(eliminate, scaled, length=len(gram), unroll=unroll(4))[1] * scale[None]

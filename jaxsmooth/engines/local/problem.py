@@ -21,6 +21,7 @@ from jaxsmooth.seam.problem import SamplingError, live_squares, with_y
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_fast_value
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.levels import level_of_rows
 from jaxsmooth.support.loops import block_length, only_if
 from jaxsmooth.support.numerics import ratio
@@ -28,7 +29,6 @@ from jaxsmooth.trees import pytree, static
 
 MAX_EXACT_ROWS = 256
 _FEW_PAIRS = 2**20  # of targets and rows: the definition takes milliseconds, and compiles seconds sooner
-_POINTS_AT_A_TIME = 256
 
 
 class Response(NamedTuple):
@@ -138,7 +138,8 @@ class LocalProblem(Problem):
     def _takes_cells(self) -> bool:
         """Two points cannot stand in for a lone cluster under a higher degree."""
         return (
-            self.kernel.compact
+            on_cpu()  # fewer rows would save an accelerator no steps
+            and self.kernel.compact
             and self.kernel.continuous
             and self.degree <= 1
             and self.level.shape[-1] > 2**15
@@ -159,9 +160,12 @@ class LocalProblem(Problem):
         compact = (256, 128, 48) if self.kernel.continuous else (256, 256, 64)
         small, medium, large = compact if self.kernel.compact else (64, 24, 24)
         rows = self.level.shape[-1]
-        plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=block_length(2 * exact.TILE * rows))
+        exact_block = block_length(2 * exact.TILE * rows)
+        plan = ScanPlan(small, kinked=self.kernel.exponent == 1, block=exact_block)
         if self.is_small:
             return plan._replace(row_cost=5 * small)
+        if not on_cpu():  # a scan's bandwidths go side by side, where the trees' own work leaves room
+            plan = plan._replace(block=max(exact_block, min(large, block_length(rows))))
         size, cost = large, 8 if self._takes_cells else large / 2
         if rows <= 4096:
             size, cost = medium, medium if self.kernel.exponent > 1 else 2 * medium
@@ -302,7 +306,7 @@ def _fast_fitted(problem: LocalProblem, h: Array) -> Array:
 
 def _fast_points(tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: int, variance: bool) -> Array:
     """The fit, or its variance, at the first `count` points."""
-    block = max(1, min(_POINTS_AT_A_TIME, len(x)))
+    block = max(1, min(256 if on_cpu() else block_length(32), len(x)))
     blocks = jnp.pad(x, (0, -len(x) % block + block * (len(x) == 0))).reshape(-1, 1, block)
 
     def one_block(step: Array, results: Array) -> Array:
@@ -310,7 +314,8 @@ def _fast_points(tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: in
         fit = walk.fit(tree, h, blocks[step], active=active, deriv=deriv, variance=variance)
         return results.at[step].set(jnp.where(fit.size > deriv, fit.gain if variance else fit.value, jnp.nan))
 
-    return jax.lax.fori_loop(0, -(-count // block), one_block, jnp.zeros_like(blocks)).ravel()[: len(x)]
+    steps = -(-count // block) if len(blocks) > 1 else 1
+    return jax.lax.fori_loop(0, steps, one_block, jnp.zeros_like(blocks)).ravel()[: len(x)]
 
 
 def _squares(problem: LocalProblem, fit: AtRows) -> Array:

@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxsmooth.dense.kernels import Kernel
 from jaxsmooth.seam import Design
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import pytree, select, static
 
@@ -125,7 +126,7 @@ def build(design: Design, level: Array, y: Array, kernel: Kernel, degree: int, p
         sums=tuple(jnp.pad(column, ((leaves, 0), (0, 0))) for column in (w, wy, squares)),
     )
     # Blocks run from the bottom row upwards. The top block holds several rows, so it runs once for each.
-    block = min(_BLOCK, max(2, leaves // 4))
+    block = min(_BLOCK if on_cpu() else leaves, max(2, leaves // 4))
     starts = np.r_[np.arange(leaves - block, 0, -block), np.zeros(block.bit_length() - 1, int)]
 
     def children(sums: tuple, start: Array) -> list[Array]:

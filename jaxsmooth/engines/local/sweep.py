@@ -16,6 +16,8 @@ from jax import Array
 
 from jaxsmooth.engines.local import running_sums, walk
 from jaxsmooth.engines.local.proxies import MAX_WIDTH, Tree, chebyshev_transform, span
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.support.programs import in_haste
 
@@ -111,6 +113,7 @@ def _squared_residuals(tree: Tree, fits: NodeFits, wanted: Array) -> tuple[Array
 def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: AddNodes | None = None) -> T:
     """Fold `visit` over the leaves, except those of the nodes that `add_nodes` says it has added."""
     tiles = 64 if tree.kernel.compact else 16 if tree.leaves < _TOP else 32
+    tiles = tiles if on_cpu() else max(min(tree.leaves, 256), tree.leaves // 16)  # which bounds the batches
     # A kink or a step takes hundreds of scores, which do need the running sums.
     smooth_scores = not tree.kernel.compact or tree.kernel.exponent > 1
     if in_haste() and smooth_scores and tree.leaves * tree.points <= _FEW_LEVELS:
@@ -207,11 +210,13 @@ def _interpolate(tree: Tree, fits: NodeFits, wanted: Array, visit: Visit[T], res
     first, count = span(tree.leaves, fits.nodes)
     ends = jnp.cumsum(jnp.where(wanted, count, 0))
     expansions = [a @ chebyshev_transform(tree.points).T for a in (fits.value, fits.gain)]
-    block = min(_LEAVES_AT_A_TIME, tree.leaves)
+    block, method = (
+        (min(_LEAVES_AT_A_TIME, tree.leaves), "compare_all") if on_cpu() else (tree.leaves, "scan_unrolled")
+    )
 
-    def one_block(step: Array, result: T) -> T:
+    def one_block(step: Array | int, result: T) -> T:
         slots = step * block + jnp.arange(block)
-        owner = jnp.minimum(jnp.searchsorted(ends, slots, "right", method="compare_all"), len(ends) - 1)
+        owner = jnp.minimum(jnp.searchsorted(ends, slots, "right", method=method), len(ends) - 1)
         index = jnp.where(slots < ends[-1], first[owner] + count[owner] + slots - ends[owner], tree.leaves)
         nodes = tree.leaves + jnp.minimum(index, tree.leaves - 1)
         u = jnp.clip(tree.to_unit(fits.nodes[owner], *tree.positions(nodes)), -1, 1)
@@ -219,6 +224,8 @@ def _interpolate(tree: Tree, fits: NodeFits, wanted: Array, visit: Visit[T], res
         w, wy = tree.sums[0][nodes], tree.sums[1][nodes]
         return visit(result, Leaves(index, ratio(wy, w) - value, 1 - w * gain))
 
+    if block == tree.leaves:
+        return only_if(ends[-1] > 0, lambda: one_block(0, result), result)
     return jax.lax.fori_loop(0, -(-ends[-1] // block), one_block, result)
 
 

@@ -5,7 +5,7 @@ Targets go in tiles that share their nodes. Arrays of targets have shape (T, G):
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,15 @@ from jax.typing import ArrayLike
 from jaxsmooth.dense import kernels
 from jaxsmooth.dense.kernels import Kernel, Window
 from jaxsmooth.engines.local.proxies import Tree, eliminate, span
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.support.programs import in_haste
+from jaxsmooth.trees import select
 
 _MIN_PIVOT = 1e-4
 _MAX_PASSES = 4
 _LOG_ACCURACY = 19.0
+_STRIDE = 4  # nodes that an accelerator adds before it asks whether any are left
 
 
 class LocalFit(NamedTuple):
@@ -39,6 +42,20 @@ class _Pass(NamedTuple):
     number: Array
     value: Array
     gain: Array
+
+    def is_open(self) -> Array:
+        return self.repeat & (self.number < _MAX_PASSES)
+
+
+class _Progress(NamedTuple):
+    """How far a walk has come."""
+
+    leaf: Array  # the first that is still to be added
+    node: Array  # that serves from there
+    sums: Any  # a list of arrays, or on an accelerator one stack of them
+
+    def stacked(self) -> "_Progress":
+        return self._replace(sums=jnp.stack(self.sums))
 
 
 class _Route(NamedTuple):
@@ -76,12 +93,15 @@ def fit(
     at_target = jnp.stack(window.basis_at_target(deriv))
     usual_depth = _LOG_ACCURACY + jnp.log(jnp.minimum(tree.count, 1000.0)) + 4 * degree
 
-    def one_pass(last: _Pass) -> _Pass:
+    def walker(last: _Pass) -> _Walk:
         if kernel.compact:
             route = _compact_route(tree, window, index)
         else:
             route = _gaussian_route(tree, stop_gradient(window), last.depth, usual_depth, skip)
-        gram, right, squared = _walk(tree, window, last.mix, route, active, skip, variance)
+        route = route._replace(last=jnp.where(active, route.last, -1))
+        return _Walk(tree, window, last.mix, route, skip, variance)
+
+    def solve(last: _Pass, gram: Array, right: Array, squared: Array) -> _Pass:
         lower, pivots = eliminate(gram)
         mix = jnp.sum(lower[:, :, None] * last.mix[None], 1)
         orthogonal = jnp.sum(mix * at_target[None], 1)
@@ -105,8 +125,31 @@ def fit(
     zero = jnp.zeros(base.shape)
     identity = jnp.eye(degree + 1)[:, :, None, None] + zero[None, None]
     first = _Pass(identity, zero + usual_depth, jnp.array(True), jnp.array(0), zero, zero)
-    final = jax.lax.while_loop(lambda last: last.repeat & (last.number < _MAX_PASSES), one_pass, first)
+    final = (_in_passes if on_cpu() else _in_strides)(walker, solve, first)
     return LocalFit(final.value, final.gain, window.size)
+
+
+def _in_passes(walker: Callable[[_Pass], "_Walk"], solve: Callable[..., _Pass], first: _Pass) -> _Pass:
+    def one_pass(last: _Pass) -> _Pass:
+        walk = walker(last)
+        return solve(last, *walk.totals(jax.lax.while_loop(walk.goes_on, walk.add_node, walk.start())))
+
+    return jax.lax.while_loop(_Pass.is_open, one_pass, first)
+
+
+def _in_strides(walker: Callable[[_Pass], "_Walk"], solve: Callable[..., _Pass], first: _Pass) -> _Pass:
+    """The same in one loop of long steps, since the host waits for an accelerator at each."""
+
+    def stride(state: tuple) -> tuple:
+        last, is_new, progress = state
+        walk = walker(last)
+        progress = select(is_new, walk.start().stacked(), progress)
+        progress = walk.add_nodes(progress)
+        over = ~walk.goes_on(progress)
+        return select(over, solve(last, *walk.totals(progress)), last), over, progress
+
+    blank = jax.tree.map(jnp.zeros_like, walker(first).start().stacked())
+    return jax.lax.while_loop(lambda state: state[0].is_open(), stride, (first, jnp.array(True), blank))[0]
 
 
 def _depth_needed(tree: Tree, window: Window, pivots: Array) -> Array:
@@ -162,46 +205,80 @@ def _gaussian_route(tree: Tree, window: Window, depth: Array, usual_depth: Array
     return _Route(first, last, node)
 
 
-def _walk(
-    tree: Tree, window: Window, mix: Array, route: _Route, active: Array, skip: ArrayLike, variance: bool
-) -> tuple[Array, Array, Array]:
+class _Walk(NamedTuple):
     """Σ wKφφᵀ, Σ wKφy and, for a variance, Σ wyK²φφᵀ, over the nodes of the route from left to right."""
-    size = len(mix)
-    pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-    last = jnp.where(active, route.last, -1)
-    left_out = jnp.where(skip, 0, jnp.nan)
-    mixes = [list(mix[i, :i]) for i in range(size)]
 
-    def step_to(leaf: Array) -> tuple[Array, Array]:
-        return leaf, route.node(jnp.minimum(leaf, tree.leaves - 1))
+    tree: Tree
+    window: Window
+    mix: Array
+    route: _Route
+    skip: ArrayLike
+    variance: bool
 
-    def add_node(state: tuple) -> tuple:
-        leaf, node, sums = state
+    @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        return [(i, j) for i in range(len(self.mix)) for j in range(i + 1)]
+
+    def _at(self, leaf: Array, sums: Any) -> _Progress:
+        return _Progress(leaf, self.route.node(jnp.minimum(leaf, self.tree.leaves - 1)), sums)
+
+    def start(self) -> _Progress:
+        count = len(self._pairs) * (1 + self.variance) + len(self.mix)
+        return self._at(self.route.first, [jnp.zeros(self.window.base.shape)] * count)
+
+    def goes_on(self, progress: _Progress) -> Array:
+        return jnp.any(progress.leaf <= self.route.last)
+
+    def _points(self, leaf: Array, node: Array) -> tuple[Callable, tuple]:
+        """A node's points, and the function that gives the terms of one of them."""
+        tree, size, pairs = self.tree, len(self.mix), self._pairs
         origin, x = tree.positions(node)
-        seen, x = window.seen_from(origin[None]), x.T[:, None]
-        w, wy = (jnp.where((leaf <= last)[:, None], column[node], 0).T[:, None] for column in tree.sums[:2])
+        seen, x, wanted = self.window.seen_from(origin[None]), x.T[:, None], leaf <= self.route.last
+        w, wy = (jnp.where(wanted[:, None], column[node], 0).T[:, None] for column in tree.sums[:2])
+        left_out = jnp.where(self.skip, 0, jnp.nan)
         kernel = jax.vmap(lambda x: jnp.where(seen.gap(x) == left_out, 0, seen.weight(x)))(x)
+        mixes = [list(self.mix[i, :i]) for i in range(size)]
 
-        def add_point(sums: list[Array], point: tuple) -> tuple[list[Array], None]:
-            x, w, wy, k = point
+        def terms(x: Array, w: Array, wy: Array, k: Array) -> list[Array]:
             newton = seen.basis(x)
             basis = [sum(map(jnp.multiply, mixes[i], newton), newton[i]) for i in range(size)]
-            terms = [k * w * basis[i] * basis[j] for i, j in pairs]
-            terms += [k * wy * column for column in basis]
-            terms += [k * k * wy * basis[i] * basis[j] for i, j in pairs if variance]
-            return [total + term for total, term in zip(sums, terms, strict=True)], None
+            found = [k * w * basis[i] * basis[j] for i, j in pairs] + [k * wy * column for column in basis]
+            return found + [k * k * wy * basis[i] * basis[j] for i, j in pairs if self.variance]
+
+        return terms, (x, w, wy, kernel)
+
+    def _past(self, node: Array, sums: Any) -> _Progress:
+        return self._at(jnp.add(*span(self.tree.leaves, node)), sums)
+
+    def add_node(self, progress: _Progress) -> _Progress:
+        terms, points = self._points(progress.leaf, progress.node)
+
+        def add_point(sums: list[Array], point: tuple) -> tuple[list[Array], None]:
+            return [total + term for total, term in zip(sums, terms(*point), strict=True)], None
 
         # Unrolled, the sums vectorise three times better. High degrees would compile too slowly.
-        sums, _ = jax.lax.scan(add_point, sums, (x, w, wy, kernel), unroll=size <= 2 and not in_haste())
-        return *step_to(jnp.add(*span(tree.leaves, node))), sums
+        sums, _ = jax.lax.scan(add_point, progress.sums, points, unroll=len(self.mix) <= 2 and not in_haste())
+        return self._past(progress.node, sums)
 
-    zeros = [jnp.zeros(window.base.shape)] * (len(pairs) * (1 + variance) + size)
-    start = *step_to(route.first), zeros
-    *_, sums = jax.lax.while_loop(lambda state: jnp.any(state[0] <= last), add_node, start)
+    def add_nodes(self, progress: _Progress) -> _Progress:
+        """A stride of nodes, with all their points side by side."""
 
-    def symmetric(entries: list[Array]) -> Array:
-        index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
-        return jnp.stack([jnp.stack([entries[k] for k in row]) for row in index])
+        def sums_of(leaf: Array, node: Array) -> list[Array]:
+            terms, points = self._points(leaf, node)
+            return [term.sum(0) for term in jax.vmap(terms)(*points)]
 
-    gram, right = symmetric(sums), jnp.stack(sums[len(pairs) : len(pairs) + size])
-    return gram, right, symmetric(sums[len(pairs) + size :]) if variance else gram
+        def step(progress: _Progress, _: None) -> tuple[_Progress, tuple]:
+            return self._past(progress.node, None), (progress.leaf, progress.node)
+
+        after, places = jax.lax.scan(step, progress._replace(sums=None), length=_STRIDE, unroll=True)
+        return after._replace(sums=progress.sums + jnp.stack(jax.vmap(sums_of)(*places)).sum(1))
+
+    def totals(self, progress: _Progress) -> tuple[Array, Array, Array]:
+        sums, size, pairs = progress.sums, len(self.mix), self._pairs
+
+        def symmetric(entries: list[Array]) -> Array:
+            index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
+            return jnp.stack([jnp.stack([entries[k] for k in row]) for row in index])
+
+        gram, right = symmetric(sums), jnp.stack(sums[len(pairs) : len(pairs) + size])
+        return gram, right, symmetric(sums[len(pairs) + size :]) if self.variance else gram

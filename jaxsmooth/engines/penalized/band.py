@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth.support.hardware import unroll
+
 
 class Factor(NamedTuple):
     log_det: Array  # of the band and the border, without its last column
@@ -42,7 +44,7 @@ def eliminate(a: Array, first: Array, b: Array, second: Array, border: Array, co
     start = (dict.fromkeys(pairs, jnp.zeros(())), jnp.ones(()))
     rows = [list(matrix.T) for matrix in (first, second, border)]
     # With two steps to a turn, the loop need not copy its state.
-    (owed, product), multipliers = jax.lax.scan(step, start, rows, unroll=2)
+    (owed, product), multipliers = jax.lax.scan(step, start, rows, unroll=2 * unroll(3))
 
     upper = combinations_with_replacement(range(columns), 2)
     left = {(i, j): corner[i, j] - a * owed[width + 1 + i, width + 1 + j] for i, j in upper}

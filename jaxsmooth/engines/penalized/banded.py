@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import sequential_vmap
 from jax.lax import stop_gradient
 
 from jaxsmooth.engines.bases.basis import BasisCurve
@@ -29,7 +28,8 @@ from jaxsmooth.seam import Design, ScanPlan, Totals
 from jaxsmooth.seam.problem import with_y
 from jaxsmooth.status import Status, flag
 from jaxsmooth.support.derivatives import with_derivatives
-from jaxsmooth.support.loops import block_length, when
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import block_length, sparingly
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.trees import filled_in, pytree, select, static
 
@@ -161,18 +161,14 @@ def banded_problem(placed: Placed, design: Design, y: Array, penalty: Array) -> 
         spectrum = Spectrum(jnp.diag(zeros), zeros, free, free, limits, jnp.ones(2), ok, matrices=())
         return spectrum, Response(zeros, zeros, jnp.zeros(()), jnp.zeros(()), zeros)
 
-    def diagonalized(smoother: Any, design: Design, y: Array) -> tuple[Spectrum, Response]:
+    def diagonalized(_: tuple, smoother: Any, design: Design, y: Array) -> tuple[Spectrum, Response]:
         whole = with_y(smoother.prepare(design), y).frozen()
         return whole.spectrum, whole.response
 
-    (leaves, structure), trusted = jax.tree.flatten((fixed, design_fixed, y_fixed)), system.trusted
-
-    @sequential_vmap  # a mapped `cond` would diagonalise every curve
-    def if_needed(trusted: Array, *leaves: Array) -> tuple[Spectrum, Response]:
-        return jax.lax.cond(trusted, blank, lambda: diagonalized(*jax.tree.unflatten(structure, leaves)))
-
-    # Reading the old status keeps the work from being hoisted out of the skipped loop.
-    spectrum, response = when(~trusted, lambda s: if_needed(trusted & (s[0].status == 0), *leaves), blank())
+    block = 1 if on_cpu() else block_length(8 * pieces.size**2)
+    spectrum, response = sparingly(
+        ~system.trusted, diagonalized, blank(), fixed, design_fixed, y_fixed, block=block
+    )
     spectrum = spectrum._replace(extremes=jnp.where(system.trusted, extremes, spectrum.extremes))
     problem = BandedProblem(smoother=smoother, design=design, status=status, spectrum=spectrum, system=system)
     return replace(problem, status=jnp.maximum(status, spectrum.status), y=y, response=response)

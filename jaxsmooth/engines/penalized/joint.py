@@ -25,7 +25,7 @@ from jaxsmooth.seam.problem import ROUGHER
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.derivatives import with_derivatives
-from jaxsmooth.support.loops import block_length, when
+from jaxsmooth.support.loops import block_length, only_if
 from jaxsmooth.support.numerics import EPS, without
 from jaxsmooth.trees import filled_in, pytree, static
 
@@ -179,12 +179,12 @@ class JointProblem(BasisProblem):
         if self.sums.root is not None or not design.storage.complete or design.correlation is not None:
             return whitener
 
-        def correct(whitener: Array) -> Array:
+        def corrected() -> Array:
             gram = self.basis.gram(design, without(whitener, (sizes == 0)[:, None]))
             return whitener @ linalg.whitener(gram + whitener.T @ self.penalties.times(lam, whitener))
 
         inflation = jnp.sum(whitener**2, axis=1) * (sizes + lam @ self.penalties.diagonals())
-        return when(jnp.max(inflation) > _MAX_INFLATION, correct, whitener)
+        return only_if(jnp.max(inflation) > _MAX_INFLATION, corrected, whitener)
 
     def whitener(self, lam: Array, factor: Callable[[Any, Array], Array] = _factor) -> Array:
         """Triangular S with SSᵀ = (BᵀWB + P(λ))⁻¹."""

@@ -17,7 +17,7 @@ from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import Status
 from jaxsmooth.support.derivatives import with_derivatives
-from jaxsmooth.support.loops import block_length, map_blocks, when
+from jaxsmooth.support.loops import block_length, map_blocks, only_if
 from jaxsmooth.trees import pytree
 
 Use = Callable[..., Array]
@@ -96,10 +96,9 @@ class BasisProblem(Problem):
         """The sums about a pilot that takes each step(sums, stage) that says it is needed."""
         fixed, fixed_y = self.frozen(), stop_gradient(y)
 
-        # From a `while_loop`, XLA would lift the basis's rows, and store them even if it never ran.
         def attempt(sums: Residuals, stage: Array) -> tuple[Residuals, None]:
             move, needed = step(sums, stage)
-            return when(needed, lambda sums: fixed._sums(fixed_y, sums.pilot + move), sums), None
+            return only_if(needed, lambda: fixed._sums(fixed_y, sums.pilot + move), sums), None
 
         sums = jax.lax.scan(attempt, fixed._sums(fixed_y, None), stages)[0]
         return with_derivatives(sums, type(self)._sums, self, y, sums.pilot)

@@ -22,6 +22,7 @@ from jaxsmooth.engines.penalized.sums import Gram, Residuals, gram_root, residua
 from jaxsmooth.seam import Design, ScanPlan, Totals
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.support.derivatives import with_derivatives
+from jaxsmooth.support.hardware import unroll
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.support.numerics import ratio, without
 from jaxsmooth.trees import pytree
@@ -133,7 +134,7 @@ class SpectralProblem(BasisProblem):
         columns = jnp.where(spectrum.free, 0, spectrum.eigenvalues), self.response.effects
         groups = [jnp.pad(values, (0, -len(values) % _GROUP)).reshape(-1, _GROUP) for values in columns]
         start = (floor, spectrum.limits[0], floor, jnp.where(value == 0, jnp.inf, 0.0))
-        sums = jax.lax.scan(add, start, groups)[0]
+        sums = jax.lax.scan(add, start, groups, unroll=unroll(16))[0]
         rss, df, penalized_rss, log_det = self._differentiable(sums, SpectralProblem._defined_totals, lam)
         shift = 0 if self.log_det_shift is None else self.log_det_shift
         return Totals(rss, df, penalized_rss, log_det + shift)

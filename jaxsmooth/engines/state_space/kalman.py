@@ -5,7 +5,7 @@ where q = 1/λ. Banded normal equations lose all accuracy on uneven x. Here no p
 is found by subtraction, so ties, near-ties and weight 0 need no special case.
 
 The rows lie in a (steps, chunks) array, a chunk to a column. All chunks are filtered side by side,
-and only their summaries are joined in sequence (compare Särkkä and García-Fernández, arXiv:1905.13002).
+and an associative scan joins their summaries (compare Särkkä and García-Fernández, arXiv:1905.13002).
 """
 
 import math
@@ -18,7 +18,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.lanes import in_lanes
+from jaxsmooth.support.loops import suffix_scan
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import take
 
@@ -108,6 +110,20 @@ class Covariance(NamedTuple):
             det + added * (ff + gap * (fg + gap * (gg * (1 / 3) + added * (1 / 12)))),
         )
 
+    def through(self, f: tuple, g: tuple) -> "Covariance":
+        """That of the two combinations with these coefficients."""
+
+        def between(a: tuple, b: tuple) -> Array:
+            return a[0] * (self.ff * b[0] + self.fg * b[1]) + a[1] * (self.fg * b[0] + self.gg * b[1])
+
+        det = self.det * (f[0] * g[1] - f[1] * g[0]) ** 2
+        return Covariance(between(f, f), between(f, g), between(g, g), det)
+
+    def plus(self, other: "Covariance") -> "Covariance":
+        ff, fg, gg, det = map(jnp.add, self, other)
+        mixed = self.ff * other.gg + self.gg * other.ff - 2 * self.fg * other.fg
+        return Covariance(ff, fg, gg, det + mixed)
+
 
 class Summary(NamedTuple):
     """A chunk, given the state (f₀, g₀) at the row before it.
@@ -130,6 +146,44 @@ class Summary(NamedTuple):
         du, dm = share * row[0] * row[1], share * row[0] * miss
         message = message._replace(a=a, u=message.u + du, m=message.m + dm)
         return self._replace(message=message, squares=self.squares + rest), du, dm
+
+    def observe(self, weight: Array, y: Array) -> tuple["Summary", Array]:
+        """Add weight × (its last height − y)², and give that term's factor of the determinant."""
+        f, g, (ff, fg, gg, det) = self[:3]
+        growth = 1 + weight * ff
+        shrink = 1 / growth
+        weight = weight * shrink
+        chunk, du, dm = self.add(weight, f, y)
+        f0, g0, miss = f[0] * shrink, g[0] - weight * fg * f[0], y - f[2]
+        return chunk._replace(
+            f=(f0, f[1] * shrink * (self.message.a / chunk.message.a), f[2] + weight * ff * miss + f0 * dm),
+            g=(g0, g[1] - weight * fg * f[1] - g0 * du, g[2] + weight * fg * miss + g0 * dm),
+            noise=Covariance(ff * shrink, fg * shrink, gg * shrink + weight * det, det * shrink),
+        ), growth
+
+    def after(self, gap: Array, q: Any) -> "Summary":
+        f = tuple(height + gap * slope for height, slope in zip(self.f, self.g, strict=True))
+        return self._replace(f=f, noise=self.noise.after(gap, q))
+
+    def swapped(self) -> "Summary":
+        """With the roles of its last height and slope exchanged."""
+        ff, fg, gg, det = self.noise
+        return self._replace(f=self.g, g=self.f, noise=Covariance(gg, fg, ff, det))
+
+    def then(self, later: "Summary") -> tuple["Summary", Array]:
+        """This chunk and the next as one, and the factor by which that raises their determinants."""
+        a, u, m, c, v = later.message
+        chunk, first = self.after(u, 0.0).observe(a, m)
+        chunk, second = chunk.swapped().observe(c, v)
+        chunk = chunk.swapped()
+
+        def mean(of: tuple) -> tuple:
+            on_f, on_g = (of[0] * chunk.f[k] + of[1] * chunk.g[k] for k in (0, 1))
+            return on_f, on_g, of[0] * (chunk.f[2] - m) + of[1] * chunk.g[2] + of[2]
+
+        noise = chunk.noise.through(later.f, later.g).plus(later.noise)
+        squares = chunk.squares + later.squares
+        return Summary(mean(later.f), mean(later.g), noise, chunk.message, squares), first * second
 
 
 EMPTY = Summary((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), Covariance(), Message(), 0.0)
@@ -158,41 +212,22 @@ def _summarize(rows: Rows, q: Array) -> tuple[Summary, Product]:
 
     def step(state: tuple[Summary, Product], row: Rows) -> tuple[tuple, None]:
         last, determinant = state
-        f, g = [height + row.gaps * slope for height, slope in zip(last.f, last.g, strict=True)], last.g
-        ff, fg, gg, det = last.noise.after(row.gaps, q)
-        growth = 1 + row.weights * ff
-        shrink = 1 / growth
-        weight = row.weights * shrink
-        chunk, du, dm = last.add(weight, f, row.y)
-        f0, g0, miss = f[0] * shrink, g[0] - weight * fg * f[0], row.y - f[2]
-        chunk = chunk._replace(
-            f=(f0, f[1] * shrink * (last.message.a / chunk.message.a), f[2] + weight * ff * miss + f0 * dm),
-            g=(g0, g[1] - weight * fg * f[1] - g0 * du, g[2] + weight * fg * miss + g0 * dm),
-            noise=Covariance(ff * shrink, fg * shrink, gg * shrink + weight * det, det * shrink),
-        )
+        chunk, growth = last.after(row.gaps, q).observe(row.weights, row.y)
         return (chunk, determinant.times(growth)), None
 
     return jax.lax.scan(step, filled((EMPTY, Product()), rows.gaps[0]), rows)[0]
 
 
-def across(chunk: Summary, entering: Message) -> tuple[Summary, Array]:
-    """The chunk with a message about its last state added, and that message's factor of the determinant."""
-    (a, u, m, c, v), growth = entering.blur(chunk.noise)
-    f, g = chunk.f, chunk.g
-    chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
-    return chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)[0], growth
-
-
 def join_chunks(chunks: Summary, determinants: Product) -> tuple[tuple[Message, Array, Array], Message]:
     """The message, penalised RSS and log-determinant of all the rows, and the message entering each chunk."""
 
-    def step(state: tuple, item: tuple[Summary, Array]) -> tuple[tuple, Message]:
-        (entering, squares, log_det), own_log_det = state, item[1]
-        chunk, growth = across(item[0], entering)
-        return (chunk.message, squares + chunk.squares, log_det + (own_log_det + jnp.log(growth))), entering
+    def combine(earlier: tuple, later: tuple) -> tuple:
+        chunk, growth = earlier[0].then(later[0])
+        return chunk, earlier[1] + later[1] + jnp.log(growth)
 
-    start = filled((Message(), 0.0, 0.0), chunks.squares[0])
-    return jax.lax.scan(step, start, (chunks, determinants.log()), reverse=True)
+    joined, log_dets = suffix_scan(combine, (chunks, determinants.log()))
+    entering = jax.tree.map(lambda own, last: jnp.append(own[1:], last), joined.message, Message())
+    return take((joined.message, joined.squares, log_dets), 0), entering
 
 
 def _sweep(rows: Rows, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
@@ -253,7 +288,7 @@ def both_ways(rows: Rows) -> Rows:
 
 def each_way(function: Callable[..., Any], rows: Rows, q: Array, *rest: Any) -> Any:
     """Side by side, the filter compiles and launches once. A CPU runs them faster in turn."""
-    if in_haste() or jax.default_backend() != "cpu":
+    if in_haste() or not on_cpu():
         return jax.vmap(lambda rows, *rest: function(rows, q, *rest))(rows, *rest)
     return _stacked(*(function(take(rows, way), q, *take(rest, way)) for way in (0, 1)))
 

@@ -15,7 +15,6 @@ from jaxsmooth.engines.state_space.kalman import (
     Message,
     Product,
     Summary,
-    across,
     filled,
     join_chunks,
 )
@@ -63,6 +62,14 @@ def _summarize(gaps: Gaps, q: Array) -> tuple[Summary, Product]:
     return jax.lax.scan(step, filled((EMPTY, Product()), gaps.width[0]), gaps)[0]
 
 
+def _across(chunk: Summary, entering: Message) -> tuple[Summary, Array]:
+    """The chunk with a message about its last state added, and that message's factor of the determinant."""
+    (a, u, m, c, v), growth = entering.blur(chunk.noise)
+    f, g = chunk.f, chunk.g
+    chunk, du, dm = chunk.add(a, [height + u * slope for height, slope in zip(f, g, strict=True)], m)
+    return chunk.add(c, (g[0], g[1] - g[0] * du, g[2] + g[0] * dm), v)[0], growth
+
+
 def _sweep(gaps: Gaps, q: Array, entering: Message) -> tuple[tuple[Message, Array, Product], Message]:
     """From right to left, with each gap as a chunk of its own: the totals, and the message entering each."""
 
@@ -80,7 +87,7 @@ def _sweep(gaps: Gaps, q: Array, entering: Message) -> tuple[tuple[Message, Arra
             return on_f, on_g - on_f * du, gain * gap.target + on_f * dm
 
         summary = summary._replace(f=mean(1, gap.width, weight * ff), g=mean(0, 1, weight * fg))
-        summary, factor = across(summary, after)
+        summary, factor = _across(summary, after)
         return (summary.message, squares + summary.squares, determinant.times(growth).times(factor)), after
 
     return jax.lax.scan(step, (entering, *filled((0.0, Product()), entering.a)), gaps, reverse=True)

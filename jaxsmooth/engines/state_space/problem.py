@@ -19,7 +19,8 @@ from jaxsmooth.seam import Design, Problem, ScanPlan, Smoother
 from jaxsmooth.seam.problem import SamplingError, live_squares
 from jaxsmooth.seam.scoring import DF_MARGIN
 from jaxsmooth.status import Status, flag
-from jaxsmooth.support.loops import when
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.numerics import EPS, ratio
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import fields_of, pytree, take
@@ -109,10 +110,8 @@ class SplineProblem(StateSpaceProblem):
             return run(self._rows, q)
         rows, constant, stiffness = self.sketch
         squares, log_det = kalman.likelihood(rows, q)
-        # q enters through the loop's state, or XLA would hoist the exact filter out of it.
-        bends = q * stiffness > _SCANNING
-        state = jnp.where(bends, q, squares + constant), log_det
-        return when(bends, lambda state: kalman.likelihood(self._rows, state[0]), state)
+        sketched = squares + constant, log_det
+        return only_if(q * stiffness > _SCANNING, lambda: kalman.likelihood(self._rows, q), sketched)
 
     def _scoring_filter(self, q: Array) -> tuple[Array, Array]:
         return self._filter(q, kalman.likelihood_in_lanes)
@@ -162,7 +161,7 @@ class SplineProblem(StateSpaceProblem):
         return CorrelatedProblem(**fields_of(self, StateSpaceProblem, design=design))
 
     def for_scan(self) -> Self:
-        if len(self.design.weights) <= kalman.LARGE:
+        if len(self.design.weights) <= kalman.LARGE or not on_cpu():  # fewer rows would save it no steps
             return self
         x, line = self.frame.centred(self.frame.inside(self.design.x)), self.response.line
         points = in_equal_runs(

@@ -20,6 +20,7 @@ from jaxsmooth.engines.state_space.kalman import LARGE
 from jaxsmooth.engines.state_space.wiener import draw_path
 from jaxsmooth.seam import Curve, Problem, ScanPlan, Totals
 from jaxsmooth.seam.problem import with_y
+from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.support.numerics import clamp
 from jaxsmooth.support.programs import in_haste
@@ -48,15 +49,11 @@ class Response(NamedTuple):
     residuals: Array  # folded
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def chunk_count(rows: int, curves: int = 1) -> int:
     """A CPU wants few enough lanes to fit its cache, and a GPU wants few steps."""
+    if not on_cpu():
+        return -(-rows // (16 if rows <= LARGE else 32))
     power = round(math.log2(rows) / 2)
-    if not _on_cpu():
-        return 2**power
     # One chunk takes half the arithmetic and half the compiling. Many curves fill the lanes by themselves.
     return 1 if curves >= 64 or rows <= 256 else 2 ** min(max(power - 1, 0), 9)
 
@@ -197,7 +194,7 @@ class StateSpaceProblem(Problem):
             block=block_length(4 * rows),  # each row holds two messages
             # With more lanes than this, XLA shares each step between cores, which at times doubles its cost.
             totals_block=self._side_by_side
-            if rows > LARGE and chunks > 1 and _on_cpu()
+            if rows > LARGE and chunks > 1 and on_cpu()
             else block_length(32 * chunks),
             rough_df=self._rough_df,
         )
