@@ -16,10 +16,15 @@ def is_cpu(device: Any) -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
+def _chosen_default() -> Any:
+    """What `jax.default_device` has set: a device, a platform's name or None."""
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
 def on_cpu() -> bool:
     """While tracing: whether to take a CPU's routes."""
     if _on_cpu.value is None:
-        return is_cpu(jax.config.jax_default_device or jax.default_backend())
+        return is_cpu(_chosen_default() or jax.default_backend())
     return _on_cpu.value
 
 
@@ -52,7 +57,7 @@ def is_resident(leaf: Any) -> bool:
     """Whether a concrete array lies on one accelerator, or was put on a CPU other than the default."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or leaf.sharding.num_devices > 1:
         return False
-    (device,), default = leaf.sharding.device_set, jax.config.jax_default_device
+    (device,), default = leaf.sharding.device_set, _chosen_default()
     if not (is_cpu(device) and leaf.committed):
         return not is_cpu(device)
     return device != (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0])

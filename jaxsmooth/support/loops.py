@@ -129,7 +129,7 @@ def suffix_scan(combine: Callable[[T, T], T], items: T) -> T:
     """
     count = len(jax.tree.leaves(items)[0])
 
-    def double(items: T, reach: Array) -> tuple[T, None]:
+    def double(items: T, reach: Any) -> tuple[T, None]:
         later = jnp.arange(count, dtype="uint32") + reach
         return select(later < count, combine(items, take(items, jnp.minimum(later, count - 1))), items), None
 
