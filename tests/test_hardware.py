@@ -76,6 +76,18 @@ def test_a_bad_value_on_a_device_is_named(name, value, accelerator):
         js.fit(**jax.device_put(data, accelerator), smoother=SPLINE)
 
 
+def test_integers_on_a_device_are_not_rounded_in_silence(accelerator):
+    with pytest.raises(ValueError, match="float64 would round"):
+        js.fit(jax.device_put(2**60 + 10 * np.arange(150), accelerator), Y, SPLINE)
+
+
+def test_arrays_on_other_devices_move_to_that_of_y(accelerator):
+    x, weights = jax.device_put((X, np.ones(150)), jax.devices("cpu")[2])
+    fit = js.fit(x, jax.device_put(Y, accelerator), SPLINE, weights=weights)
+    assert fit.predict(x).devices() == {accelerator}
+    assert_allclose(fit.predict(x), js.fit(X, Y, SPLINE).fitted, atol=1e-6)
+
+
 def test_routes_follow_the_data_and_then_the_default_device(accelerator):
     block = compiled()(lambda x: loops.block_length(100))
     cpu = jax.devices("cpu")[0]

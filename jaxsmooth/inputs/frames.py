@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxsmooth.inputs.alignment import require_aligned
-from jaxsmooth.inputs.arrays import as_exact, as_floats, namespace, refuse_categories
+from jaxsmooth.inputs.arrays import as_exact, as_floats, is_opaque, namespace, refuse_categories
 from jaxsmooth.inputs.dates import find_times, is_pandas, to_days
 from jaxsmooth.inputs.labels import UNLABELLED, Labels, Variable
 
@@ -105,14 +105,19 @@ def _read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
             _require_slight(days, lost, name)
         return days, Variable(name_of(values), times.kind, times.zone)
     array = as_floats(values, name)
-    if exact and isinstance(array, np.ndarray) and array.size and not abs(array.flat[0]) <= 2**53:
-        known = ~np.isnan(array)
-        if known.any() and abs(array[known][0]) > 2**53:
-            whole = np.array(np.asarray(as_exact(values)).reshape(array.shape)[known].tolist())
-            if whole.dtype.kind in "iu":
-                low = whole % 4096
-                _require_slight(array[known], low - (array[known] - (whole - low)), name)
+    may_round = exact and array.size and not is_opaque(array) and not _is_plain(values)
+    if may_round and not abs(array[(0,) * array.ndim]) <= 2**53:
+        _require_slight_for_integers(values, np.asarray(array), name)
     return array, Variable(name_of(values))
+
+
+def _require_slight_for_integers(values: Any, array: np.ndarray, name: str) -> None:
+    known = ~np.isnan(array)
+    if known.any() and abs(array[known][0]) > 2**53:
+        whole = np.array(np.asarray(as_exact(values)).reshape(array.shape)[known].tolist())
+        if whole.dtype.kind in "iu":
+            low = whole % 4096
+            _require_slight(array[known], low - (array[known] - (whole - low)), name)
 
 
 def _require_slight(values: np.ndarray, lost: np.ndarray, name: str) -> None:

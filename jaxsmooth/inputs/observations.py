@@ -18,6 +18,7 @@ from jaxsmooth.inputs.arrays import (
 from jaxsmooth.seam import Noise, Smoother
 from jaxsmooth.seam.scoring import ESTIMATED
 from jaxsmooth.support.checks import require, require_x64
+from jaxsmooth.support.hardware import following
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import pytree
 
@@ -36,6 +37,7 @@ def read_observations(x: Any, y: Any, smoother: Smoother, weights: Any, sigma: A
     require_x64()
     x = read_x(x, smoother)
     y = read_rows(y, "y", len(x))
+    x, weights, sigma = following(x, y), following(weights, (y, x)), following(sigma, (y, x))
     if sigma is None:
         weights = None if weights is None else read_rows(weights, "weights", len(x))
         return Observations(x=x, y=y, weights=weights)

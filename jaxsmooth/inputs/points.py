@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import as_floats, is_opaque, namespace, stays_on_device
+from jaxsmooth.inputs.arrays import as_floats, as_setting, is_opaque, namespace, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.seam import Smoother
 from jaxsmooth.support.checks import require, require_count
@@ -52,7 +52,7 @@ def read_new_weights(weights: Any, sigma: Any, known: bool, shape: tuple[int, ..
         raise ValueError(
             "The errors were given as `sigma`, so call band(…, sigma=) with that of the new rows."
         )
-    array = as_floats(1.0 if given is None else given, name)
+    array = as_setting(1.0 if given is None else given, name)
     require((array > 0) & (array < np.inf), array, name, "It must be finite and above 0.")
     if array.shape not in ((), shape):
         raise ValueError(f"`{name}` has shape {array.shape}. Give one number, or one per point: {shape}.")

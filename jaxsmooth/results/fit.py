@@ -28,7 +28,7 @@ from jaxsmooth.seam.either import on_own_side
 from jaxsmooth.search import Choice, Method, Path, criteria
 from jaxsmooth.status import Status
 from jaxsmooth.support import checks
-from jaxsmooth.support.hardware import beside
+from jaxsmooth.support.hardware import beside, following
 from jaxsmooth.trees import pytree, static
 
 T = TypeVar("T")
@@ -205,6 +205,7 @@ class Fit(Views):
     def _points(self, x_new: ArrayLike, deriv: int, draws: int = 1) -> tuple[Array, Layout, tuple[int, ...]]:
         smoother = self._own_smoother
         check_deriv(deriv, smoother)
+        x_new = following(x_new, self.status)
         points, layout, shape = read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
         remedy = "Ask for a part of them at a time."
         checks.require_result_size(remedy, curves=self.status.size, draws=draws, points=layout.size)

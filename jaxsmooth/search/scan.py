@@ -93,23 +93,24 @@ def refine_dips(score: Callable[[Array], Array], grid: Array, scores: Array) -> 
     def beats(new: Array, best: Array) -> Array:
         return new < best - TIE * jnp.abs(best)
 
-    def begin(lower_bounds: Array) -> _Estimate:
-        start, no = starts[jnp.argmin(lower_bounds)], jnp.array(False)
+    def begin(index: Array) -> _Estimate:
+        start, no = starts[index], jnp.array(False)
         step = jnp.minimum(jnp.abs(grid[1] - grid[0]) / 8, _WIDEST_STEP)
         return _Estimate(start, start, step, no, no, jnp.array(0))
 
     # One loop takes every stencil of every dip. Under `vmap`, each of two loops would wait for its slowest.
     def next_stencil(state: tuple) -> tuple:
-        lower_bounds, last, best = state
-        index, found = jnp.argmin(lower_bounds), _improve(score, grid, last)
+        lower_bounds, index, last, best = state
+        found = _improve(score, grid, last)
         over = found.done | (found.stencils == _MAX_STENCILS)
         better = over & (beats(found.score, best[1]) | ((index == first) & ~found.flat))
         lower_bounds = jnp.where(over & (jnp.arange(len(grid)) == index), jnp.inf, lower_bounds)
         best = select(better, (found.t, found.score, found.done), best)
-        return lower_bounds, select(over, begin(lower_bounds), found), best
+        index = jnp.argmin(lower_bounds)
+        return lower_bounds, index, select(over, begin(index), found), best
 
-    state = lower_bounds, begin(lower_bounds), (grid[first], scores[first], jnp.array(True))
-    return jax.lax.while_loop(lambda s: beats(jnp.min(s[0]), s[2][1]), next_stencil, state)[2]
+    state = lower_bounds, first, begin(first), (grid[first], scores[first], jnp.array(True))
+    return jax.lax.while_loop(lambda s: beats(s[0][s[1]], s[3][1]), next_stencil, state)[3]
 
 
 class _Estimate(NamedTuple):

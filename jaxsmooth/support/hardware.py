@@ -61,3 +61,8 @@ def is_resident(leaf: Any) -> bool:
     if not (is_cpu(device) and leaf.committed):
         return not is_cpu(device)
     return device != (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0])
+
+
+def following(array: Any, leader: Any) -> Any:
+    """The array, moved if it is resident on another device than the leader's."""
+    return beside(array, leader) if is_resident(array) and len(devices_of(leader)) == 1 else array

@@ -23,13 +23,16 @@ from jaxsmooth.engines.bases.basis import Basis, BasisCurve, Variable
 from jaxsmooth.engines.bases.export import to_ppoly
 from jaxsmooth.engines.bases.piece_roots import hankel, piece_roots
 from jaxsmooth.seam import Design
-from jaxsmooth.support.loops import fold_chunks
-from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import fold_chunks, in_any_curve
+from jaxsmooth.support.numerics import ratio, sum_each
+from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import pytree, static
 
 # Up to this many points, dense rows are faster: a batch of curves becomes one matrix product.
 DENSE_ROWS = 4096
 ROW_WIDTH = 64  # the entries to allow a row, which gives the chunks on which one spline is fastest
+_RUN = 128  # levels
 
 
 @pytree
@@ -141,9 +144,11 @@ class Pieces(Basis):
         else:
             piece = jnp.searchsorted(edges, x, side="right")
         piece = jnp.where(x > breaks[-1], len(breaks), piece)
-        left, right, rate = _take(self.frames, piece).T
-        s = jnp.where((piece == 0) | (piece == len(breaks)), 1, (right - x) * rate)
-        return piece, s, (x - left) * rate
+        return piece, *self._within(piece, x)
+
+    def _within(self, piece: Array, x: Array) -> tuple[Array, Array]:
+        left, right, rate = (_take(column, piece) for column in self.frames.T)
+        return jnp.where((piece == 0) | (piece == len(self.breaks)), 1, (right - x) * rate), (x - left) * rate
 
     @property
     def variables(self) -> list[Variable]:
@@ -174,6 +179,30 @@ class Pieces(Basis):
 
         return fold_chunks(add, jnp.zeros((len(self.values), width)), x, weights, ROW_WIDTH)[:, : degree + 1]
 
+    def _design_moments(self, design: Design, degree: int) -> Array:
+        """`moments` of its rows. If those are untied and equal in weight, its sorted levels are faster."""
+        x, weights, weight = design.x, design.weights, jnp.max(design.weights)
+        plain = partial(self.moments, x, weights, degree)
+        is_long = len(x) > 8 * _RUN * len(self.frames)
+        if not (is_long and design.levels.shape == x.shape and on_cpu()) or in_haste():
+            return plain()
+        differ = (design.level_count < design.n) | jnp.any((weights > 0) & (weights < weight))
+        return jax.lax.cond(
+            in_any_curve(differ), plain, lambda: weight * self._in_runs(design.levels, degree)
+        )
+
+    def _in_runs(self, levels: Array, degree: int) -> Array:
+        """Nearly every run of levels lies in one piece, and so needs no search and no scatter."""
+        runs = jnp.pad(levels, (0, -len(levels) % _RUN), constant_values=jnp.inf).reshape(-1, _RUN)
+        piece, count = self.locate(runs[:, 0])[0], len(self.frames)
+        whole = (piece == self.locate(runs[:, -1])[0]) & (runs[:, -1] < jnp.inf)
+        s, t = self._within(piece[:, None], runs)
+        sums = jnp.stack(sum_each(*(s ** (degree - k) * t**k for k in range(degree + 1)), axis=1), axis=1)
+        cut = jnp.flatnonzero(~whole & (runs[:, 0] < jnp.inf), size=count, fill_value=len(runs))
+        rest = runs.at[cut].get(mode="fill", fill_value=np.inf).ravel()
+        rest = self.moments(jnp.where(rest < jnp.inf, rest, levels[0]), 1.0 * (rest < jnp.inf), degree)
+        return rest + sum_by(piece, jnp.where(whole[:, None], sums, 0), count)
+
     @jax.jit
     def _polynomial(self, x: Array, table: Array) -> Array:
         piece, s, t = self.locate(x)
@@ -190,7 +219,7 @@ class Pieces(Basis):
 
     def root(self, design: Design) -> Array:
         x, weights, degree = design.x, design.weights, 2 * self.degree
-        roots = piece_roots(self.moments(x, weights, degree), partial(self.moments, x, weights, degree))
+        roots = piece_roots(self._design_moments(design, degree), partial(self.moments, x, weights, degree))
         return (roots @ self.values).reshape(-1, self.size)
 
     def gram(self, design: Design, directions: Array) -> Array:

@@ -90,7 +90,8 @@ class Spline(Basis):
         return coefficients[: self.size] if self.periodic else coefficients
 
     def root(self, design: Design) -> Array:
-        return self.pieces.root(replace(design, x=self._inside(design.x))) @ self.directions
+        wrapped = replace(design, x=self._inside(design.x), levels=design.levels[:0])  # no longer in order
+        return self.pieces.root(wrapped if self.periodic else design) @ self.directions
 
     def gram(self, design: Design, directions: Array) -> Array:
         return self.pieces.gram(replace(design, x=self._inside(design.x)), self.directions @ directions)
