@@ -71,6 +71,7 @@ def installed(tool: Python | R) -> bool:
 def compile_in_full() -> None:
     """From now on, time the programs that a long loop ends with."""
     importlib.import_module("jaxsmooth.support.programs").PAYBACK = 0
+    importlib.import_module("jaxsmooth.core.repeats").THRESHOLD = 0
 
 
 def measure(job: Job, tool: Python | R) -> Timing:

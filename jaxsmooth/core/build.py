@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.core.sharded import build_from_shards
+from jaxsmooth.engines.bases.pieces import DENSE_ROWS
 from jaxsmooth.inputs import sharded
 from jaxsmooth.inputs.arrays import is_traced, stays_on_device
 from jaxsmooth.inputs.data import Data, arrange
@@ -87,7 +88,9 @@ def _work(smoother: Smoother, data: Data, shape: tuple[int, ...], *_: Any) -> fl
 
 @compiled("shape", "may_agree", work=_work)
 def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bool) -> Problem:
-    ndim, storage = len(shape), replace(data.design.storage, curves=math.prod(shape))
+    ndim, curves = len(shape), math.prod(shape)
+    is_shared = curves > 1 and _has_one_short_basis(smoother, data.design, ndim)
+    storage = replace(data.design.storage, curves=curves, is_shared=is_shared)
     design = replace(data.design, storage=storage)
     each = partial(map_batch, block=block_length(design.weights.shape[-1]), split=storage.curve_split)
 
@@ -103,11 +106,19 @@ def _build(smoother: Smoother, data: Data, shape: tuple[int, ...], may_agree: bo
         problem = jax.lax.cond(jnp.all(design.weights == first.weights), *branches)
     else:
         problem = prepare(design)
-    response, rounding = each(respond, ndim, problem, design, data.y)
+    # On one basis, the sums of all the curves are a matrix product. Blocks of them would each be copied.
+    response, rounding = (partial(each, block=curves) if is_shared else each)(
+        respond, ndim, problem, design, data.y
+    )
     status = jnp.broadcast_to(jnp.maximum(problem.status, data.status), shape)
     problem = replace(problem, status=status, response=response, rounding=rounding)
     # For few rows, that copy is their cheapest way to the device.
     return _with_data(problem, data) if not shape and data.y.size <= 4096 else problem
+
+
+def _has_one_short_basis(smoother: Smoother, design: Design, ndim: int) -> bool:
+    agree = all(math.prod(leaf.shape[:ndim]) == 1 for leaf in jax.tree.leaves((smoother, design)))
+    return agree and isinstance(smoother, BasisSmoother) and design.weights.shape[-1] <= DENSE_ROWS
 
 
 @compiled("shape", work=_work)

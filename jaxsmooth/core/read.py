@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.penalized.spectral import SpectralProblem
+from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.inputs.layout import aligned_empty
 from jaxsmooth.seam import Problem, Scorable, block_size
 from jaxsmooth.seam.either import Either, unless_usual
 from jaxsmooth.seam.problem import each_row
@@ -18,6 +21,8 @@ from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.loops import map_batch
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import with_axes
+
+_HUGE = 2**22  # entries, beyond which the C library maps fresh memory for every array
 
 
 def map_curves(function: Callable[..., Any], problem: Scorable, *args: Any, block: int | None = None) -> Any:
@@ -75,4 +80,30 @@ def read_fitted(problem: Problem, value: Array) -> Array:
     shared = (
         isinstance(problem, SpectralProblem) and problem.model is not None and problem.model.nullity.size == 1
     )
-    return read(at_rows, problem, value, options=("fitted",), block=problem.status.size if shared else None)
+    curves, size = problem.status.size, problem.design.weights.shape[-1]
+    if (
+        shared
+        and curves * size > _HUGE
+        and problem.status.ndim == 1
+        and not stays_on_device((problem, value))
+    ):
+        return _fitted_in_parts(problem, value, max(_HUGE // 8 // size, 1))
+    return read(at_rows, problem, value, options=("fitted",), block=curves if shared else None)
+
+
+def _fitted_in_parts(problem: Problem, value: Array, count: int) -> Array:
+    """XLA faults a huge result in by small pages, which takes longer than the product. NumPy's are large."""
+    whole = aligned_empty((len(value), problem.design.weights.shape[-1]))
+    starts = np.minimum(np.arange(0, len(value), count), len(value) - count)
+    parts = (_fitted_part(problem, value, start, count) for start in starts)
+    for start, (part, _) in zip(starts, pairwise(chain(parts, [None])), strict=True):  # one part ahead
+        whole[start : start + count] = part
+    return jax.device_put(whole)
+
+
+@compiled("count")
+def _fitted_part(problem: Problem, value: Array, start: Array, count: int) -> Array:
+    def part(leaf: Array) -> Array:
+        return leaf if len(leaf) == 1 else jax.lax.dynamic_slice_in_dim(leaf, start, count)
+
+    return read_fitted(*jax.tree.map(part, (problem, value)))

@@ -27,8 +27,13 @@ class Layout:
         if self.position is None and self.known is None and values.shape[axis] == self.size:
             return values
         if stays_on_device((self, values)):
-            return _restore_on_device(self, jnp, values, axis, unknown)
+            return self.restore_on_device(values, axis, unknown)
         return jax.device_put(self._restore(np, values, axis, unknown))  # jnp.asarray would compile
+
+    @compiled("axis", "unknown")
+    def restore_on_device(self, values: Any, axis: int = -1, unknown: float = np.nan) -> jax.Array:
+        """The same with no wait for the values, at the price of a program for each size."""
+        return self._restore(jnp, values, axis, unknown)
 
     def _restore(self, xp: ModuleType, values: Any, axis: int, unknown: float) -> Any:
         values = xp.asarray(values)
@@ -49,9 +54,6 @@ class Layout:
         return values
 
 
-_restore_on_device = compiled("xp", "axis")(Layout._restore)
-
-
 def padded_size(n: int, curves: int = 1) -> int:
     """Each size compiles afresh, so there are few. The more curves share it, the less it may waste."""
     size = next((size for size in (256, 1024, 2048, 4096) if n <= size), -(-n // 8192) * 8192)
@@ -64,6 +66,8 @@ def padded_size(n: int, curves: int = 1) -> int:
 
 def aligned_empty(shape: Any) -> np.ndarray:
     """An array aligned to 64 bytes, so that JAX can use it where it lies."""
+    if math.prod(shape) <= 4096:  # a copy is then quicker than asking for the address
+        return np.empty(shape)
     spare = np.empty(math.prod(shape) + 8)
     start = -spare.__array_interface__["data"][0] % 64 // 8
     return spare[start : start + len(spare) - 8].reshape(shape)

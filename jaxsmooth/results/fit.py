@@ -68,6 +68,11 @@ class Fit(Views):
         """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
         return replace(self, labels=self.labels.in_days) if self.labels.has_times else self
 
+    def _knowing(self, fitted: Array) -> "Fit":
+        """As if `fitted` had been read. Unlike `known_fitted`, it leaves the pytree's structure alone."""
+        self.__dict__["fitted"] = fitted
+        return self
+
     def _read(self, function: Callable[..., Any], *arrays: Array, **more: Any) -> Any:
         checks.require_x64()
         return read(function, self.problem, self.choice.value, *arrays, **more)

@@ -20,6 +20,7 @@ class Storage:
     """All the rows, on one device."""
 
     curves: int = 1  # in the batch, while it is prepared: many curves need no parallelism within each
+    is_shared: bool = False  # whether those curves have one design, whose basis is small enough to form
     curve_split: Split | None = None  # how the batch's first axis is spread over devices
     complete: ClassVar[bool] = True  # whether a plain pass over `design.x` may stand for all the data
 

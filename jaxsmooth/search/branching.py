@@ -43,23 +43,26 @@ class _Intervals(NamedTuple):
         ends, pairs = (jnp.stack([a[..., :-1], a[..., 1:]], axis=-1) for a in (t, scores))
         return cls(ends, pairs, jnp.maximum(fall, least_fall))
 
-    def worth_cutting(self, t: Array, least: Array) -> Array:
-        """Those that could beat the best point, and those beside it until they are narrow."""
+    def worth_cutting(self, t: Array, least: Array, error: float) -> Array:
+        """Those that could beat the best point, and those beside it until they are narrow or level."""
         could_win = self.scores.min(axis=1) - self.fall < least - _WORTHWHILE * jnp.abs(least)
-        beside = jnp.any(self.ends == t, axis=1) & (self.fall > 0)
+        beside = jnp.any(self.ends == t, axis=1) & (self.fall > error * jnp.abs(least))
         return (could_win | beside) & (jnp.abs(self.ends[:, 1] - self.ends[:, 0]) > TOLERANCE)
 
 
-def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array, large: bool) -> tuple:
+def branch_and_bound(
+    score: Callable[[Array], Array], grid: Array, scores: Array, large: bool, error: float
+) -> tuple:
     """The minimum, its score and whether it converged, from a grid that runs from smooth to rough.
 
-    On `large` data it cuts one interval at a time, which takes more rounds but wastes no scores.
+    On `large` data it cuts one interval at a time, which takes more rounds but wastes no scores. Where
+    the scores have a relative `error`, it seeks no smaller gain.
     """
     at_once = 1 if large else 4
 
     def cut(state: tuple) -> tuple:
         count, intervals, t, least = state
-        urgency = jnp.where(intervals.worth_cutting(t, least), -intervals.scores.min(axis=1), -jnp.inf)
+        urgency = jnp.where(intervals.worth_cutting(t, least, error), -intervals.scores.min(axis=1), -jnp.inf)
         chosen = jax.lax.top_k(urgency, at_once)[1]
         ends, known, fall = (field[chosen] for field in intervals)
         inner = ends[:, :1] + jnp.diff(ends) * np.array([[1 / 3, 2 / 3]])
@@ -75,11 +78,11 @@ def branch_and_bound(score: Callable[[Array], Array], grid: Array, scores: Array
 
     def unfinished(state: tuple) -> Array:
         count, intervals, t, least = state
-        return (count < _MAX_CUTS // at_once) & jnp.any(intervals.worth_cutting(t, least))
+        return (count < _MAX_CUTS // at_once) & jnp.any(intervals.worth_cutting(t, least, error))
 
     # Repeats of the last point make empty intervals, whose places the parts then take.
     spare, first = (0, 2 * _MAX_CUTS), jnp.argmax(ties_for_best(scores))
     intervals = _Intervals.between(jnp.pad(grid, spare, "edge"), jnp.pad(scores, spare, "edge"), large)
     intervals = intervals._replace(fall=4 * intervals.fall)  # the scan is coarse beside the kinks
     _, intervals, t, least = jax.lax.while_loop(unfinished, cut, (0, intervals, grid[first], scores[first]))
-    return t, least, ~jnp.any(intervals.worth_cutting(t, least) & jnp.any(intervals.ends == t, axis=1))
+    return t, least, ~jnp.any(intervals.worth_cutting(t, least, error) & jnp.any(intervals.ends == t, axis=1))

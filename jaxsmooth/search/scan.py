@@ -33,6 +33,7 @@ _TO_POWERS = np.stack(_DERIVATIVES) @ np.linalg.inv(np.vander(_NODES))
 _WIDEST_STEP = 0.27  # scores vary on a scale of 1 in the log value, so one stencil usually suffices
 _MAX_STENCILS = 40
 _MAX_ROUNDS = 4
+_STAND_IN_ERROR = 2e-8  # about that of a kinked score on stand-in points
 
 
 @pytree
@@ -53,9 +54,13 @@ class Scan(Search):
         grid, scores = scan_outward(frozen, scan)
         smooth, rough = grid[0], grid[-1]
         refine: Callable = refine_dips
-        if frozen.scan_plan.kinked:
-            refine = partial(branch_and_bound, large=frozen.design.weights.size > 4096)
         finer = coarse.scan_plan.for_refining
+        if frozen.scan_plan.kinked:
+            refine = partial(
+                branch_and_bound,
+                large=frozen.design.weights.size > 4096,
+                error=_STAND_IN_ERROR if finer else 0,
+            )
         fine = frozen if finer is None else finer(jnp.exp(grid[jnp.argmin(ranked(scores))]))
         t, _, converged = refine(partial(score, fine), grid, ranked(scores))
         at_bound = jnp.minimum(jnp.abs(t - smooth), jnp.abs(t - rough)) < TOLERANCE

@@ -30,7 +30,7 @@ _HASTE = {
 }
 if jax.__version_info__ < (0, 11):
     _HASTE["xla_cpu_use_fusion_emitters"] = False
-PAYBACK, _CALL = 2**20, 2**12  # in rows. Counts decide, and never the clock, so that a script repeats exactly
+PAYBACK, CALL = 2**20, 2**12  # in rows. Counts decide, and never the clock, so that a script repeats exactly
 _LONG = 2**22  # rows that may take seconds
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
@@ -40,6 +40,11 @@ _haste = jax.make_user_context(False)  # a key of JAX's caches, so an inner `jit
 def in_haste() -> bool:
     """While tracing: whether the program will do so little work that the shortest code is best."""
     return _haste.value
+
+
+def is_tracing() -> bool:
+    """Whether the call is inside a transformation, even if none of its arguments is traced."""
+    return get_opaque_trace_state() != _UNTRACED
 
 
 def count_maps() -> int:
@@ -78,12 +83,12 @@ def compiled(*static: str, work: Callable[..., float] | None = None) -> Callable
         done: dict[tuple, float] = defaultdict(float)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if get_opaque_trace_state() != _UNTRACED:  # the caller's options apply
+            if is_tracing():  # the caller's options apply
                 return full(*args, **kwargs)
             rows, chosen = 0 if work is None else work(*args, **kwargs), full
             if work is not None and on_cpu():  # on a GPU, haste has not been measured
                 program = rows, *[arg if isinstance(arg, FunctionType) else type(arg) for arg in args]
-                done[program] += rows + _CALL
+                done[program] += rows + CALL
                 chosen = full if done[program] > PAYBACK else hasty
             with task("computing") as job:
                 if rows > _LONG:

@@ -86,4 +86,5 @@ def prepare(
 
 
 def _batch(rows: Observations) -> Batch:
-    return Batch({"y": rows.y.shape[:-1], "weights": np.shape(rows.weights)[:-1]}, partial(build_rows, rows))
+    shapes = {"y": rows.y.shape[:-1], "weights": np.shape(rows.weights)[:-1]}
+    return Batch(shapes, partial(build_rows, rows), observations=rows)

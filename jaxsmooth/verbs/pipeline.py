@@ -10,15 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from jax import Array
 
+from jaxsmooth.core import repeats
 from jaxsmooth.core.build import Request
 from jaxsmooth.core.options import map_search, read_options
 from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.engines.penalized.model import BasisProblem
-from jaxsmooth.errors.model import ErrorModel, map_columns
+from jaxsmooth.errors.model import ErrorModel, Independent, map_columns
 from jaxsmooth.errors.options import read_errors
 from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced, read_rows
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
 from jaxsmooth.inputs.layout import Layout
+from jaxsmooth.inputs.observations import Observations
 from jaxsmooth.inputs.settings import in_days
 from jaxsmooth.inputs.sharded import everywhere
 from jaxsmooth.results.fit import Fit
@@ -42,6 +44,7 @@ class Batch(NamedTuple):
     build: Callable[[Request], tuple[Problem, Layout]]
     done: Callable[[Fit], object] = lambda fit: None
     rows: Callable[[Any], Any] = lambda column: column  # its part of a column of the table
+    observations: Observations | None = None  # if it is built from these alone
 
 
 class Plan(NamedTuple):
@@ -150,7 +153,13 @@ def _fit(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:
 
 
 def _fit_one(plan: Plan, batches: Sequence[Batch], smoother: Smoother) -> Fit:
-    return _fit(plan._replace(smoother=smoother), batches)[0]
+    (_, tuning, errors, labels), rows = plan, batches[0].observations
+    if rows is None or not isinstance(errors, Independent) or not repeats.is_repeated(rows, smoother, tuning):
+        return _fit(plan._replace(smoother=smoother), batches)[0]
+    problem, choice, layout, fitted = repeats.fit_at_once(rows, smoother, tuning)
+    return Fit(problem=problem, choice=choice, layout=layout, method=tuning.method, labels=labels)._knowing(
+        fitted
+    )
 
 
 def _codes(status: Array) -> np.ndarray:

@@ -147,7 +147,7 @@ class Pieces(Basis):
         return piece, *self._within(piece, x)
 
     def _within(self, piece: Array, x: Array) -> tuple[Array, Array]:
-        left, right, rate = (_take(column, piece) for column in self.frames.T)
+        left, right, rate = jnp.moveaxis(_take(self.frames, piece), -1, 0)
         return jnp.where((piece == 0) | (piece == len(self.breaks)), 1, (right - x) * rate), (x - left) * rate
 
     @property
@@ -279,7 +279,7 @@ def term_products(degree: int) -> np.ndarray:
 
 def sum_by(index: Array, values: Array, count: int) -> Array:
     """`segment_sum` for indices that are known to be in range, which spares it a pass over them."""
-    sums = jnp.zeros((count, *values.shape[1:]))
+    sums = jnp.zeros((count, *values.shape[index.ndim :]))
     return sums.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -165,7 +165,9 @@ class LocalProblem(Problem):
         if self.is_small:
             return plan._replace(row_cost=5 * small)
         if not on_cpu():  # a scan's bandwidths go side by side, where the trees' own work leaves room
-            plan = plan._replace(block=max(exact_block, min(large, block_length(rows))))
+            plan = plan._replace(
+                block=max(exact_block, min(large, block_length(rows * (6 if self.kernel.compact else 1))))
+            )
         size, cost = large, 8 if self._takes_cells else large / 2
         if rows <= 4096:
             size, cost = medium, medium if self.kernel.exponent > 1 else 2 * medium

@@ -19,6 +19,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxsmooth.engines.bases.basis import BasisCurve
+from jaxsmooth.engines.bases.pieces import sum_by
 from jaxsmooth.seam import Problem
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.support.numerics import ratio, sum_each
@@ -64,10 +65,9 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
             taken = start + np.arange(0, len(x), stride)
             x, y, weights = x[taken], y[taken], weights.at[taken].get(mode="fill", fill_value=0)
         bins = curve.basis.bins(x, splits) + size * np.arange(len(variables), dtype="int32")[:, None]
-        return [
-            _sum_by(bins, values, len(variables) * size).reshape(-1, size)
-            for values in (weights, weights * (y - curve(x, 0)))
-        ]
+        count = len(variables) * size
+        totals = sum_by(bins, weights[None], count), _sum_residuals(bins, count, weights, y, curve(x, 0))
+        return [total.reshape(-1, size) for total in totals]
 
     def sums_from(start: Array | int) -> list[Array]:
         return design.storage.sum(bin_sums, (curve, splits, start), (design.x, problem.y, design.weights))
@@ -98,21 +98,24 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
     return jnp.zeros(design.x.size // len(design.x)).at[columns].set(found)
 
 
-def _sum_by(bins: Array, values: Array, count: int) -> Array:
-    """The sums in each variable's bins. Curves that share their bins go last, and are added as vectors."""
+def _sum_residuals(bins: Array, count: int, *columns: Array) -> Array:
+    """Σ w(y − fit) in each variable's bins. Curves that share their bins go last, and add as vectors."""
 
     @custom_vmap
-    def add(bins: Array, values: Array) -> Array:
-        blank = jnp.zeros((count, *values.shape[1:])).at[bins]
-        return blank.add(values[None], mode="promise_in_bounds", wrap_negative_indices=False)
+    def add(bins: Array, weights: Array, y: Array, fitted: Array) -> Array:
+        return sum_by(bins, (weights * (y - fitted))[None], count)
 
     @add.def_vmap
-    def rule(_: int, mapped: list[bool], bins: Array, values: Array) -> tuple[Array, bool]:
+    def rule(_: int, mapped: list[bool], bins: Array, *columns: Array) -> tuple[Array, bool]:
         if mapped[0]:
-            return jax.vmap(add.fun, (0, 0 if mapped[1] else None))(bins, values), True
-        return jnp.moveaxis(add(bins, jnp.moveaxis(values, 0, -1)), -1, 0), True
+            return jax.vmap(add.fun, [0 if own else None for own in mapped])(bins, *columns), True
+        last = (
+            jnp.moveaxis(c, 0, -1) if own else c[..., None]
+            for c, own in zip(columns, mapped[1:], strict=True)
+        )
+        return jnp.moveaxis(add(bins, *last), -1, 0), True
 
-    return add(bins, values)
+    return add(bins, *columns)
 
 
 def _at_each_width(weights: Array, sums: Array) -> tuple[Array, ...]:

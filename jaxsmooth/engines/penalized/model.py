@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import Status
 from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.loops import block_length, map_blocks, only_if
+from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import pytree
 
 Use = Callable[..., Array]
@@ -100,7 +102,15 @@ class BasisProblem(Problem):
             move, needed = step(sums, stage)
             return only_if(needed, lambda: fixed._sums(fixed_y, sums.pilot + move), sums), None
 
-        sums = jax.lax.scan(attempt, fixed._sums(fixed_y, None), stages)[0]
+        def refined() -> Residuals:
+            return jax.lax.scan(attempt, start, stages)[0]
+
+        start = fixed._sums(fixed_y, None)
+        sums = (
+            refined()
+            if in_haste()
+            else only_if(jax.vmap(partial(step, start))(stages)[1].any(), refined, start)
+        )
         return with_derivatives(sums, type(self)._sums, self, y, sums.pilot)
 
     def reweighted(self, design: Design) -> "BasisProblem":

@@ -4,6 +4,7 @@ Derivatives through an SVD are wrong at repeated singular values. So the directi
 held fixed, as mere coordinates, and derivatives come from a Cholesky solve in those coordinates.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -54,6 +55,29 @@ class OnePenalty(Model):
 def _spectrum_of(gram: Gram, penalty: Array, free: Array) -> Spectrum:
     root = gram_root(stop_gradient(gram.matrix)) if gram.root is None else gram.root
     return diagonalize(root, penalty, free, lambda matrix, along: along.T @ matrix @ along, gram.matrix)
+
+
+def _sum_directions(start: tuple, lam: Array, *columns: Array) -> tuple[Array, ...]:
+    """Add each eigenvalue's and effect's terms to the totals. Unlike a sum, a loop leaves the lanes to λ."""
+
+    def add(sums: tuple, group: list[Array]) -> tuple[tuple, None]:
+        rss, df, penalized_rss, exponent, product = sums
+        for eigenvalue, effect in zip(*group, strict=True):
+            share = 1 / (eigenvalue + lam)
+            rss, penalized_rss = rss + effect * (lam * share) ** 2, penalized_rss + effect * (lam * share)
+            df, product = df + eigenvalue * share, product * (1 + eigenvalue * (1 / lam))
+        product, more = _normalized(product)
+        return (rss, df, penalized_rss, exponent + more, product), None
+
+    groups = [jnp.pad(values, (0, -len(values) % _GROUP)).reshape(-1, _GROUP) for values in columns]
+    *sums, exponent, product = jax.lax.scan(add, (*start, jnp.ones(())), groups, unroll=unroll(16))[0]
+    return *sums, jnp.log(product) + math.log(2) * exponent
+
+
+def _normalized(product: Array) -> tuple[Array, Array]:
+    """m in [1, 2) and e with m 2ᵉ = product ≥ 1. It is exact, and far cheaper than a logarithm or `frexp`."""
+    biased = stop_gradient(product).view("int64") >> 52
+    return product * ((2046 - biased) << 52).view(float), biased.astype("int32") - 1023.0
 
 
 class Response(NamedTuple):
@@ -120,21 +144,10 @@ class SpectralProblem(BasisProblem):
 
     def totals(self, value: Array) -> Totals:
         lam, floor, spectrum = self._finite(value), self.response.floor, self.spectrum
-
-        # A loop over directions, unlike a sum along them, lets the values of λ fill the vector lanes.
-        def add(sums: tuple, group: list[Array]) -> tuple[tuple, None]:
-            rss, df, penalized_rss, log_det = sums
-            product: Array | float = 1.0
-            for eigenvalue, effect in zip(*group, strict=True):
-                share = 1 / (eigenvalue + lam)
-                rss, penalized_rss = rss + effect * (lam * share) ** 2, penalized_rss + effect * (lam * share)
-                df, product = df + eigenvalue * share, product * (1 + eigenvalue * (1 / lam))
-            return (rss, df, penalized_rss, log_det + jnp.log(product)), None
-
-        columns = jnp.where(spectrum.free, 0, spectrum.eigenvalues), self.response.effects
-        groups = [jnp.pad(values, (0, -len(values) % _GROUP)).reshape(-1, _GROUP) for values in columns]
-        start = (floor, spectrum.limits[0], floor, jnp.where(value == 0, jnp.inf, 0.0))
-        sums = jax.lax.scan(add, start, groups, unroll=unroll(16))[0]
+        start = floor, spectrum.limits[0], floor, jnp.where(value == 0, jnp.inf, 0.0)
+        sums = _sum_directions(
+            start, lam, jnp.where(spectrum.free, 0, spectrum.eigenvalues), self.response.effects
+        )
         rss, df, penalized_rss, log_det = self._differentiable(sums, SpectralProblem._defined_totals, lam)
         shift = 0 if self.log_det_shift is None else self.log_det_shift
         return Totals(rss, df, penalized_rss, log_det + shift)

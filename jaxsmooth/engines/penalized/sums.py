@@ -61,6 +61,9 @@ class Residuals(NamedTuple):
 
 def residual_sums(basis: Basis, design: Design, y: Array, pilot: Array | None) -> Residuals:
     residuals = y if pilot is None else y - basis.evaluate(design.x, pilot, 0)
-    products = basis.project(design.x, design.weigh(residuals))
+    if design.storage.is_shared and design.correlation is None:  # then the curves need no pass to weigh them
+        products = residuals @ (design.weights[:, None] * basis.rows(design.x, 0))
+    else:
+        products = basis.project(design.x, design.weigh(residuals))
     pilot = jnp.zeros_like(products) if pilot is None else pilot
     return Residuals(pilot, products, design.squares(residuals))
