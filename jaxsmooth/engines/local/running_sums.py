@@ -9,12 +9,15 @@ rounding error, and those that it cannot vouch for are left to the tree.
 import math
 from itertools import pairwise
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.dense.kernels import support_edge
 from jaxsmooth.engines.local.proxies import Tree, eliminate
+from jaxsmooth.support.hardware import unroll
 from jaxsmooth.support.numerics import EPS, ratio
 
 _TOLERANCE = 5e-9  # of a bound that overstates the error many times
@@ -78,12 +81,23 @@ def fit(tree: Tree, bandwidth: Array) -> tuple[Array, Array, Array]:
 def _cuts(tree: Tree, x: Array, cell: Array, edge: Array) -> list[Array]:
     """For each level, indices: the starts of its window and its cell, its own, and the two ends."""
     own = jnp.arange(len(x), dtype="int32")
-    stop = jnp.minimum(jnp.searchsorted(tree.levels, x + edge, "right"), tree.count.astype("int32"))
+    stop = jnp.minimum(_count_up_to(tree.levels, x + edge), tree.count.astype("int32"))
     # Windows are symmetric, so a window starts after the last one that stops short of its target.
     start = jnp.cumsum(jnp.zeros_like(own).at[stop].add(1, mode="drop", indices_are_sorted=True))
     run = jnp.cumsum(jnp.diff(cell, prepend=cell[:1]) > 0, dtype="int32")
     first = jnp.full(len(x) + 1, len(x), "int32").at[run].min(own, indices_are_sorted=True)
     return [start, jnp.maximum(first[run], start), own, jnp.minimum(first[run + 1], stop), stop]
+
+
+def _count_up_to(levels: Array, bounds: Array) -> Array:
+    """A bisection that keeps one end, and so takes a third of `searchsorted`'s time. It may pass the last."""
+
+    def step(count: Array, stride: Array) -> tuple[Array, None]:
+        last = levels.at[count + (stride - 1)].get(mode="clip", wrap_negative_indices=False)
+        return count + jnp.where(last <= bounds, stride, 0), None
+
+    strides = 2 ** np.arange(len(levels).bit_length(), dtype="int32")[::-1]
+    return jax.lax.scan(step, jnp.zeros(len(bounds), "int32"), strides, unroll=unroll(32))[0]
 
 
 def _running(values: Array) -> Array:

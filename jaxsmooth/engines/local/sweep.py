@@ -34,6 +34,7 @@ class Leaves(NamedTuple):
     number: Array  # (G,), counted from 0, and out of range for an unused slot
     residual: Array  # (G, P): the level's mean y less the fit
     slack: Array  # (G, P): 1 less the level's total leverage
+    in_turn: bool = False  # whether slot i holds leaf i or is unused, which spares a search for its sums
 
 
 class NodeFits(NamedTuple):
@@ -93,10 +94,13 @@ def cv(tree: Tree, bandwidth: Array, weight: Array) -> tuple[Array, tuple]:
 
 
 def _store(arrays: tuple, leaves: Leaves) -> tuple:
-    return tuple(a.at[leaves.number].set(b, mode="drop") for a, b in zip(arrays, leaves[1:], strict=True))
+    return tuple(a.at[leaves.number].set(b, mode="drop") for a, b in zip(arrays, leaves[1:3], strict=True))
 
 
 def _leaf_sums(tree: Tree, leaves: Leaves) -> tuple[Array, Array]:
+    if leaves.in_turn:
+        used = leaves.number[:, None] < tree.leaves
+        return jnp.where(used, tree.sums[0][tree.leaves :], 0), jnp.where(used, tree.within, 0)
     w = tree.sums[0].at[tree.leaves + leaves.number].get(mode="fill", fill_value=0)
     return w, tree.within.at[leaves.number].get(mode="fill", fill_value=0)
 
@@ -142,7 +146,7 @@ def _sweep(tree: Tree, bandwidth: Array, visit: Visit[T], result: T, add_nodes: 
     if tree.kernel.compact:
         residual, slack, trusted = running_sums.fit(tree, bandwidth)
         number, done = jnp.arange(tree.leaves, dtype="int32"), trusted.all(1)
-        result = visit(result, Leaves(jnp.where(done, number, tree.leaves), residual, slack))
+        result = visit(result, Leaves(jnp.where(done, number, tree.leaves), residual, slack, True))
         nodes, first = tree.leaves + number, ~done
     else:
         # Testing only the top of a large tree keeps the cost apart from n. The sweep splits the rest.
