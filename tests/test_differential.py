@@ -8,6 +8,7 @@ DIFFERENTIAL=4x25 draws 4 times the cases, with 25 times the data sets for each.
 import os
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -257,6 +258,12 @@ def in_haste(fit, x, curves, weights):
     return alone(fit, x, curves, weights)
 
 
+def repeated(fit, x, curves, weights):
+    """As `alone`, in the one program that a long loop ends with."""
+    with mock.patch("jaxsmooth.core.repeats.THRESHOLD", 0):
+        return alone(fit, x, curves, weights)
+
+
 def jitted(fit, x, curves, weights, function=jax.jit(js.fit, static_argnames="criterion")):  # noqa: B008
     return [(fit(function, x, curves[0], weights=weights[0]), curves[0], weights[0])]
 
@@ -278,6 +285,14 @@ def accelerated(route):
 def batch(fit, x, curves, weights):
     fits = fit(js.fit, x, curves, weights=weights[0])
     return [(fits[i], y, weights[0]) for i, y in enumerate(curves)]
+
+
+def batch_in_parts(fit, x, curves, weights):
+    """The fitted values of a huge batch are read a few curves at a time: here two, and then the last two."""
+    fits = fit(js.fit, x, np.tile(curves, (7, 1)), weights=weights[0])
+    with mock.patch("jaxsmooth.core.read._HUGE", 16 * fits.problem.y.shape[-1]):
+        assert_allclose(fits.fitted, fits.predict(x), rtol=1e-12, atol=1e-12)
+    return [(fits[i - 3], y, weights[0]) for i, y in enumerate(curves)]
 
 
 def ragged(fit, x, curves, weights, copies=1):
@@ -392,6 +407,9 @@ CASES = [
     (smoothing_spline, accelerated(groups), 96, False),
     (gaussian_tree, accelerated(alone), 1200, True),
     (compact_tree, accelerated(alone), 1200, False),
+    (pspline, repeated, 96, True),
+    (pspline, batch_in_parts, 96, True),
+    (additive, batch, 96, False),  # one product for all the curves
 ]
 
 
@@ -475,6 +493,23 @@ def test_agrees_with_the_definition(case, seed, monkeypatch, accelerator):
 @pytest.mark.parametrize("draw", [(19, 0, 46), (18, 3, 75), (11, 3, 31)], ids=["tensor", "sharded", "banded"])
 def test_a_rare_draw_where_the_normal_equations_lose_digits(draw):
     run(*draw)
+
+
+@pytest.mark.parametrize("period", [None, 0.75])
+def test_long_untied_data_agree_with_the_normal_equations(period):
+    """With equal weights, their Gram matrix is summed over runs of sorted x, unless a period wraps them."""
+    for draw in range(DRAWS):
+        rng = np.random.default_rng(draw)
+        x = draw_levels(rng, 12_000)
+        y, weights = np.sin(9 * x) + rng.normal(size=len(x)), 3.0 * (draw_weights(rng, x) > 0)
+        bounds = np.quantile(x, pick(rng, [0, 1], [0.1, 0.8])) if period is None else None
+        fit = js.fit(
+            x, y, js.PSpline(knots=5, lam=1e-3, bounds=bounds, period=period, order=2), weights=weights
+        )
+        basis, diagonal = separated(x, jax.device_get(fit.smoother))
+        gram = basis.T @ (weights[:, None] * basis)
+        expected = basis @ np.linalg.solve(gram + np.diag(diagonal), basis.T @ (weights * y))
+        assert_allclose(fit.fitted, expected, atol=1e-7)
 
 
 @pytest.mark.parametrize(("count", "placed"), [(96, False), (600, False), (600, True)])  # 256 rows: chunks

@@ -108,3 +108,18 @@ print(programs._MOST_MAPS - programs._uncleared)
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True).stdout
     *excess, one_setting = map(int, output.split())
     assert max(excess) < 2 * one_setting
+
+
+def test_a_repeated_small_fit_becomes_one_program_and_keeps_its_form(compiles, monkeypatch):
+    monkeypatch.setattr("jaxsmooth.core.repeats.THRESHOLD", 2.5 * (256 + programs.CALL))
+    x, y = js.datasets.mcycle()
+    fits = []
+
+    def fit(spline=js.PSpline(knots=7)):  # noqa: B008
+        fits.append(js.fit(x, y, spline))
+        return fits[-1].fitted
+
+    assert [compiles(fit) for _ in range(4)][1:] == [False, True, False]
+    assert jax.tree.structure(fits[0]) == jax.tree.structure(fits[-1])
+    assert_allclose(fits[-1].fitted, fits[0].fitted, rtol=1e-7)
+    assert [fit(js.PSpline(knots=7, lam=[1.0, 2])).shape for _ in range(4)] == [(2, len(x))] * 4

@@ -8,6 +8,7 @@ rounding error, and those that it cannot vouch for are left to the tree.
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +93,7 @@ def _cuts(tree: Tree, x: Array, cell: Array, edge: Array) -> list[Array]:
 def _count_up_to(levels: Array, bounds: Array) -> Array:
     """A bisection that keeps one end, and so takes a third of `searchsorted`'s time. It may pass the last."""
 
-    def step(count: Array, stride: Array) -> tuple[Array, None]:
+    def step(count: Array, stride: Any) -> tuple[Array, None]:
         last = levels.at[count + (stride - 1)].get(mode="clip", wrap_negative_indices=False)
         return count + jnp.where(last <= bounds, stride, 0), None
 
