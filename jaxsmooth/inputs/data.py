@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.lax import optimization_barrier, stop_gradient
 
+from jaxsmooth.inputs import halves
 from jaxsmooth.inputs.arrays import as_batch, is_opaque, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.inputs.observations import check_rows, refuse_bad_weights, refuse_infinite
@@ -49,7 +50,7 @@ def arrange(x: Any, y: Any, weights: Any, smoother: Smoother, shape: tuple[int, 
 def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, shape: tuple) -> Arranged:
     n, given_x, observed, batch_ndim = len(x), x, None, len(shape)
     x, known = known_rows(np, x)
-    weighted, finite = weights is not None, np.isfinite(y)
+    weighted, finite = weights is not None, halves.is_finite(y)
     live = known if weights is None else known & (weights > 0)
     if not (finite.all() and live.all()):
         refuse_infinite(given_x, y, weights)
@@ -96,11 +97,11 @@ def _host_levels(x: Any, live: Any, size: int, ascending: bool) -> tuple[Any, An
     known = np.broadcast_to(x, shape) if whole else np.where(live, x, np.inf)
     levels = padded_copy(known, size, np.inf, -1)
     if not (ascending and whole):
-        levels.sort()
+        halves.sort(levels)
     repeated = levels[..., 1:n] == levels[..., : n - 1]
     if repeated.any():
         levels[..., 1:n][repeated] = np.inf
-        levels.sort()
+        halves.sort(levels)
     elif whole:
         return levels, np.full(shape[:-1], n)
     return levels, np.count_nonzero(levels < np.inf, axis=-1)

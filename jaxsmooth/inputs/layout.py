@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.inputs.halves import in_halves
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import per_row, pytree, static
 
@@ -79,7 +80,11 @@ def padded_copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any 
     count, shape[axis] = shape[axis], size
     copy = aligned_empty(shape)
     rows = np.swapaxes(copy, axis, 0)
-    rows[:count] = np.swapaxes(values if order is None else np.take(values, order, axis), axis, 0)
+    in_halves(
+        np.copyto,
+        np.swapaxes(rows[:count], axis, 0),
+        values if order is None else np.take(values, order, axis),
+    )
     rows[count:] = fill
     return copy
 

@@ -28,6 +28,7 @@ from jaxsmooth.support.programs import in_haste
 CLEAR_MISFIT = 4.5  # a standard normal score passes it in 3 of a million
 _FEWEST_PAIRS = 16  # of neighbouring bins: fewer cannot show a clear correlation
 _WIDENING = 8
+_SPARE = 3  # empty bins at the end, as neighbours for the last
 _NEGLIGIBLE = 1e-10  # of the squares that the spline explains
 _SAMPLE = 2**14  # rows in that sample. It is never under 1/26 of the data, half of the longest stride's share
 _STRIDES = (1, 3, 7, 13)  # primes, which seldom divide the period of a table's layout
@@ -53,7 +54,7 @@ def misfits(problem: Problem, curve: BasisCurve, df: Array, explained: Array) ->
     else:
         rows = distinct = jnp.sum(design.weights > 0)
     splits = jnp.maximum(_bin_count(jnp, distinct) // intervals, 1)
-    size = max(_bin_count(np, len(design.x)), max(intervals))
+    size = max(_bin_count(np, len(design.x)), max(intervals)) + _SPARE
     size += -size % _WIDENING  # which spares a copy
     stride = max(stride for stride in _STRIDES if stride == 1 or 2 * _SAMPLE * stride <= len(design.x))
     floor = _NEGLIGIBLE * explained + 1e4 * problem.rounding
@@ -123,7 +124,7 @@ def _at_each_width(weights: Array, sums: Array) -> tuple[Array, ...]:
     widths = [[weights, sums]]
     while (count := widths[-1][0].shape[1]) > _WIDENING * _FEWEST_PAIRS:
         groups = (_padded(part, -count % _WIDENING).reshape(len(sums), -1, _WIDENING) for part in widths[-1])
-        widths.append([group @ np.ones(_WIDENING) for group in groups])
+        widths.append([_padded(sum(jnp.unstack(group, axis=2)), _SPARE) for group in groups])
     if not in_haste():
         return tuple(map(jnp.stack, zip(*starmap(_serial_sums, widths), strict=True)))
     alike = [[_padded(part, sums.shape[1] - part.shape[1]) for part in width] for width in widths]
@@ -135,8 +136,8 @@ def _padded(bins: Array, count: int) -> Array:
 
 
 def _serial_sums(weights: Array, sums: Array) -> tuple[Array, ...]:
-    errors, full = _padded(sums * ratio(1.0, jnp.sqrt(weights)), 3), _padded(1.0 * (weights > 0), 1)
-    a, b, c, d = (errors[..., k : k + sums.shape[-1]] for k in range(4))
+    errors, full = sums * ratio(1.0, jnp.sqrt(weights)), 1.0 * (weights > 0)
+    a, b, c, d = (errors[..., k : k + sums.shape[-1] - _SPARE] for k in range(4))
     counts = sum_each(full[..., :-1], full[..., :-1] * full[..., 1:], axis=sums.ndim - 1)
     return *counts, *sum_each(a * a, a * b, ((a - b) * (c - d)) ** 2 / 4, axis=sums.ndim - 1)
 
