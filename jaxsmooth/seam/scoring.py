@@ -39,6 +39,7 @@ class ScanPlan(NamedTuple):
     kinked: bool = False  # whether the scores have kinks, and so many shallow dips
     block: int | None = None  # how many values or curves to work on side by side, to bound the memory
     totals_block: int | None = None  # the same, for a score that reads `totals` alone
+    lanes: int = 1  # scores are fastest for a multiple of so many values, which fill a CPU's vectors
     detail_df: Callable[[], Array] | None = None  # a df that resolves the finest detail in y
     rough_df: Callable[[Array], Array] | None = None  # df at a value, to about seven digits
     near: Callable[[Array], "Scorable"] | None = None  # a problem that is right to second order about a value

@@ -43,7 +43,9 @@ class Scan(Search):
         coarse = frozen.for_scan()
 
         def score(problem: Scorable, t: Array) -> Array:
-            return stop_gradient(score_all(problem, criterion, jnp.exp(t)))
+            spare = -len(t) % problem.scan_plan.lanes
+            padded = jnp.append(t, t[:spare]) if spare else t
+            return stop_gradient(score_all(problem, criterion, jnp.exp(padded)))[: len(t)]
 
         def scan(df: Array, is_last: Array | bool) -> Path:
             rough, smooth = frozen.log_span() if is_last is False else log_range(frozen, is_last)

@@ -226,4 +226,4 @@ class SpectralProblem(BasisProblem):
 
     @property
     def scan_plan(self) -> ScanPlan:
-        return ScanPlan(totals_block=block_length(8), rough_df=self._df)
+        return ScanPlan(totals_block=block_length(8), lanes=4, rough_df=self._df)
