@@ -67,19 +67,25 @@ def _arrange_on_host(x: Any, y: Any, weights: Any, sort: bool, by_column: bool, 
         if not live.all() or weighted:
             live, weights = np.take(live, order, -1), np.take(weights, order, -1)
     x = padded_copy(x, size, x[-1 if order is None else order[-1]], 0, order)
-    y = padded_copy(y[(None,) * (batch_ndim + 1 - y.ndim)], size, 0, -1, order)
-    weights = padded_copy(weights, size, 0, -1)
 
+    def padded() -> tuple[Any, Any]:
+        rows = y[(None,) * (batch_ndim + 1 - y.ndim)]
+        return padded_copy(rows, size, 0, -1, order), padded_copy(weights, size, 0, -1)
+
+    def find_levels() -> tuple[Any, Any]:
+        if x.ndim == 1:
+            return _host_levels(x[:n], live, size, sort)
+        if not by_column:
+            return np.zeros((*live.shape[:-1], 0)), 0
+        levels, counts = _host_levels(x[:n].T, live[..., None, :], size, False)
+        return levels, counts.max(axis=-1)
+
+    (levels, level_count), (y, weights) = halves.both(x.size, find_levels, padded)
     count: Any = np.full(live.shape[:-1], n) if live.all() else np.count_nonzero(live, axis=-1)
-    if x.ndim == 1:
-        levels, level_count = _host_levels(x[:n], live, size, sort)
-    else:
-        levels, level_count = np.zeros((*live.shape[:-1], 0)), 0
-        if by_column:
-            levels, counts = _host_levels(x[:n].T, live[..., None, :], size, False)
-            level_count = counts.max(axis=-1)
-        if not (by_column and np.all(level_count == count)):  # one column without ties spares the hashing
-            level_count = count_distinct(np, row_keys(np, x), weights > 0)
+    if x.ndim == 2 and not (
+        by_column and np.all(level_count == count)
+    ):  # an untied column spares the hashing
+        level_count = count_distinct(np, row_keys(np, x), weights > 0)
     tied = np.any(level_count < count)
     distinct_rows = count_distinct(np, row_keys(np, x, y), weights > 0) if tied else count
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmooth.inputs.arrays import stays_on_device
-from jaxsmooth.inputs.halves import in_halves
+from jaxsmooth.inputs.halves import in_halves, is_finite
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import per_row, pytree, static
 
@@ -91,7 +91,7 @@ def padded_copy(values: np.ndarray, size: int, fill: Any, axis: int, order: Any 
 
 def known_rows(xp: ModuleType, x: Any) -> tuple[Any, Any]:
     """x with a known row in place of each unknown one, and which were known."""
-    known = xp.isfinite(x)
+    known = is_finite(x) if xp is np else xp.isfinite(x)
     if not len(x) or (xp is np and known.all()):
         return x, np.ones(len(x), bool)
     known = known if x.ndim == 1 else known.all(axis=1)

@@ -181,12 +181,12 @@ class Pieces(Basis):
 
     def _design_moments(self, design: Design, degree: int) -> Array:
         """`moments` of its rows. If those are untied and equal in weight, its sorted levels are faster."""
-        x, weights, weight = design.x, design.weights, jnp.max(design.weights)
+        x, weights, weight = design.x, design.weights, design.mean_weight
         plain = partial(self.moments, x, weights, degree)
         is_long = len(x) > 8 * _RUN * len(self.frames)
         if not (is_long and design.levels.shape == x.shape and on_cpu()) or in_haste():
             return plain()
-        differ = (design.level_count < design.n) | jnp.any((weights > 0) & (weights < weight))
+        differ = (design.level_count < design.n) | jnp.any((weights > 0) & (weights != weight))
         return jax.lax.cond(
             in_any_curve(differ), plain, lambda: weight * self._in_runs(design.levels, degree)
         )

@@ -8,6 +8,7 @@ A real sample of twice that size clears most fits. The rest get the exact score,
 rows can change.
 """
 
+from functools import reduce
 from itertools import starmap
 from types import ModuleType
 from typing import Any
@@ -124,7 +125,7 @@ def _at_each_width(weights: Array, sums: Array) -> tuple[Array, ...]:
     widths = [[weights, sums]]
     while (count := widths[-1][0].shape[1]) > _WIDENING * _FEWEST_PAIRS:
         groups = (_padded(part, -count % _WIDENING).reshape(len(sums), -1, _WIDENING) for part in widths[-1])
-        widths.append([_padded(sum(jnp.unstack(group, axis=2)), _SPARE) for group in groups])
+        widths.append([_padded(reduce(jnp.add, jnp.unstack(group, axis=2)), _SPARE) for group in groups])
     if not in_haste():
         return tuple(map(jnp.stack, zip(*starmap(_serial_sums, widths), strict=True)))
     alike = [[_padded(part, sums.shape[1] - part.shape[1]) for part in width] for width in widths]
