@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 
+from benchmarks import first, mcmc
 from benchmarks.__main__ import JOBS
 from benchmarks.harness import measure
 
@@ -37,6 +38,9 @@ def main() -> None:
                 f"| {job.title} | {found.seconds * 1e3:,.1f} ms | {found.first:.1f} s | {found.error:.4f} |",
                 flush=True,
             )
+    for name, module in {"mcmc": mcmc, "first": first}.items():
+        if name.startswith(tuple(arguments.jobs)):
+            module.run(False)
     sys.exit(failed)
 
 

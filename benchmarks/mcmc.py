@@ -23,8 +23,8 @@ def nuts(x, y):
     from numpyro.infer import MCMC, NUTS
 
     problem = js.prepare(x, y, js.PSpline())
-    columns = problem.basis.rows(jnp.asarray(x), 0) @ problem.directions
-    strength = problem.strength[2:]
+    columns = problem.basis.rows(jnp.asarray(x), 0) @ problem.spectrum.directions
+    strength = problem.spectrum.eigenvalues[2:]
 
     def model():
         def flat(name, *shape):

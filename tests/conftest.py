@@ -51,6 +51,13 @@ def accelerator_by_default(accelerator):
 
 
 @pytest.fixture
+def cpu_routes():
+    """For a test of what only a CPU does, or of the memory that its blocks take."""
+    if not hardware.on_cpu():
+        pytest.skip("An accelerator takes other routes.")
+
+
+@pytest.fixture
 def compiles(caplog):
     """A function that says whether a call compiles anything."""
 

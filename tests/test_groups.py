@@ -110,6 +110,7 @@ def test_a_shared_batch_leaves_out_a_hopeless_curve():
     assert_allclose(fit.smoother.lam, [grid[np.argmin(sum(alone))] ** 4] * 2 + [np.nan])
 
 
+@pytest.mark.usefixtures("cpu_routes")
 def test_one_huge_group_does_not_multiply_the_memory():
     codes = np.repeat(np.arange(20_001), [10**6] + [7] * 20_000)
     for whole in (False, True):

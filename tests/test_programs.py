@@ -58,6 +58,7 @@ def test_a_prior_reads_what_it_captures_afresh(compiles):
     assert not compiles(lambda: assert_allclose(mean_df(js.Prior(df=Partial(near, 16.0))), 16, atol=0.3))
 
 
+@pytest.mark.usefixtures("cpu_routes")
 def test_batches_of_a_similar_length_do_not_compile(compiles):
     def run(n):
         fit = js.fit(X[:n], [Y[:n], -Y[:n], 2 * Y[:n]])
@@ -80,6 +81,7 @@ def test_each_class_of_sizes_compiles_once(errors, compiles):
         assert not compiles(partial(run, last))
 
 
+@pytest.mark.usefixtures("cpu_routes")
 def test_a_program_is_compiled_in_haste_and_then_once_more_in_full(compiles, monkeypatch):
     monkeypatch.setattr("jaxsmooth.support.programs.PAYBACK", 250_000)
     sine = programs.compiled(work=lambda x: 100_000)(lambda x: jax.numpy.sin(x))

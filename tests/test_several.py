@@ -118,6 +118,7 @@ def test_chunks_cover_each_row_once():
     assert_allclose(loops.map_chunks(jnp.sin, x, 1000), np.sin(x))
 
 
+@pytest.mark.usefixtures("cpu_routes")
 def test_no_whole_basis_is_held():
     """It would have 127 columns."""
 

@@ -188,6 +188,7 @@ def test_the_dense_form_maps_over_lam_with_its_derivative():
     assert_allclose(slopes[0], (ahead - behind) / 2e-9, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("cpu_routes")
 def test_huge_data_are_refined_on_the_sketch_to_the_exact_minimum():
     rng = np.random.default_rng(0)
     x = rng.uniform(size=600_000)
