@@ -125,3 +125,10 @@ def test_a_repeated_small_fit_becomes_one_program_and_keeps_its_form(compiles, m
     assert jax.tree.structure(fits[0]) == jax.tree.structure(fits[-1])
     assert_allclose(fits[-1].fitted, fits[0].fitted, rtol=1e-7)
     assert [fit(js.PSpline(knots=7, lam=[1.0, 2])).shape for _ in range(4)] == [(2, len(x))] * 4
+
+
+def test_a_huge_batch_is_read_inside_a_jit_that_closes_over_it(monkeypatch):
+    x, y = js.datasets.mcycle()
+    fit = js.fit(x, np.outer(np.arange(1.0, 22), y), js.PSpline(knots=7, lam=1.0))
+    monkeypatch.setattr("jaxsmooth.core.read._HUGE", 16 * fit.problem.y.shape[-1])
+    assert_allclose(jax.jit(lambda scale: scale * fit.fitted)(2.0), 2 * fit.predict(x), rtol=1e-9)

@@ -19,7 +19,7 @@ from jaxsmooth.seam.either import Either, unless_usual
 from jaxsmooth.seam.problem import each_row
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.loops import map_batch
-from jaxsmooth.support.programs import compiled
+from jaxsmooth.support.programs import compiled, is_tracing
 from jaxsmooth.trees import with_axes
 
 _HUGE = 2**22  # entries, beyond which the C library maps fresh memory for every array
@@ -81,12 +81,8 @@ def read_fitted(problem: Problem, value: Array) -> Array:
         isinstance(problem, SpectralProblem) and problem.model is not None and problem.model.nullity.size == 1
     )
     curves, size = problem.status.size, problem.design.weights.shape[-1]
-    if (
-        shared
-        and curves * size > _HUGE
-        and problem.status.ndim == 1
-        and not stays_on_device((problem, value))
-    ):
+    is_huge = shared and curves * size > _HUGE and problem.status.ndim == 1
+    if is_huge and not (is_tracing() or stays_on_device((problem, value))):
         return _fitted_in_parts(problem, value, max(_HUGE // 8 // size, 1))
     return read(at_rows, problem, value, options=("fitted",), block=curves if shared else None)
 
