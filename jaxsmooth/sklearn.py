@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxsmooth.errors.ar1 import AR1
-from jaxsmooth.inputs.frames import has_times, read_labelled, read_new_x, require_no_categories
+from jaxsmooth.inputs.frames import factor_columns, has_times, read_labelled, read_new_x
 from jaxsmooth.inputs.labels import Labels, Variable
-from jaxsmooth.inputs.settings import in_days
+from jaxsmooth.inputs.settings import in_days, with_levels
 from jaxsmooth.seam import Smoother
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.terms.additive import Additive
+from jaxsmooth.smoothers.terms.factor import Factor
 from jaxsmooth.smoothers.terms.linear import Linear
+from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.support.optional import load
 from jaxsmooth.verbs.fit import DEFAULT, fit
 
@@ -23,6 +25,7 @@ else:
     base, validation = (load(f"sklearn.{name}", extra="sklearn") for name in ("base", "utils.validation"))
 
 _FEWEST_TO_BEND = 4  # distinct values in a column
+_MOST_FIXED_LEVELS = 200
 
 
 class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
@@ -30,7 +33,9 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
 
     By default one feature gets a smoothing spline, and several an additive model. In that model a
     feature with under four distinct values is linear. One that is constant, or a linear function of
-    earlier ones, like the last column of a one-hot code, is left out.
+    earlier ones, like the last column of a one-hot code, is left out. A frame's column of text, categories
+    or booleans is a `Factor`. If it has over 200 levels, or earlier features determine some of their
+    effects, it is `Random`.
 
     Args:
         smoother: Any smoother. A search can set its fields, as in `smoother__lam`.
@@ -70,12 +75,14 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
 
         In its place, `sigma` gives the known s.d. of each error.
         """
-        labels = Labels()
-        require_no_categories(X, "X")
-        if has_times(X):
-            labels, days, _, _ = read_labelled(X, None, Additive)
+        labels, factors = Labels(), factor_columns(X)
+        if factors or has_times(X):
+            kinds = Additive([Factor() if j in factors else Linear() for j in range(X.shape[1])])
+            labels, numbers, _, _ = read_labelled(X, None, kinds if self.smoother is None else self.smoother)
             validation.validate_data(self, X, y, skip_check_array=True)
-            X, y = validation.check_X_y(days, y, dtype=float, y_numeric=True, ensure_min_samples=2)
+            X, y = validation.check_X_y(
+                numbers.reshape(len(X), -1), y, dtype=float, y_numeric=True, ensure_min_samples=2
+            )
         else:
             X, y = validation.validate_data(self, X, y, dtype=float, y_numeric=True, ensure_min_samples=2)
         weights = None if sample_weight is None else np.asarray(sample_weight, float)
@@ -87,8 +94,9 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
             raise ValueError("Every `sample_weight` is zero. Give some rows a positive weight.")
         smoother, errors, self.columns_ = self.smoother, self.errors, np.arange(X.shape[1])
         if smoother is None:
-            smoother, self.columns_ = _default_model(X if weights is None else X[weights != 0])
+            smoother, self.columns_ = _default_model(X if weights is None else X[weights != 0], labels)
             errors = _renumbered(errors, self.columns_.tolist())
+        smoother, errors = with_levels(labels.of_columns(self.columns_), smoother, errors)
         smoother, search, errors = in_days(labels.of_columns(self.columns_), smoother, self.search, errors)
         options = {"errors": errors, "criterion": self.criterion, "search": search, "df": self.df}
         found = fit(X[:, self.columns_], y, smoother, weights=weights, sigma=sigma, **options)
@@ -100,8 +108,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at each row of X."""
         validation.check_is_fitted(self)
-        require_no_categories(X, "X")
-        if has_times(X) or self._labels.has_times:
+        if factor_columns(X) or has_times(X) or self._labels != self._labels.in_days:
             validation.validate_data(self, X, reset=False, skip_check_array=True)
             X = validation.check_array(read_new_x(X, self._labels, True, "X"))
         else:
@@ -120,24 +127,42 @@ def _renumbered(errors: Any, columns: list[int]) -> Any:
     return replace(errors, column=columns.index(column) if len(columns) > 1 else None)
 
 
-def _default_model(X: np.ndarray) -> tuple[Smoother, np.ndarray]:
+def _default_model(X: np.ndarray, labels: Labels) -> tuple[Smoother, np.ndarray]:
     """A smoother that these rows determine, and its columns."""
     rows = np.unique(X, axis=0)
-    columns = _independent(rows)
-    if len(columns) <= 1:
-        return DEFAULT, columns if len(columns) else np.array([0])
-    bends = [len(np.unique(rows[:, j])) >= _FEWEST_TO_BEND and len(rows) > len(columns) + 1 for j in columns]
-    spline = PSpline() if len(rows) >= 100 * sum(bends) else PSpline(knots=10)
-    return Additive([spline if bend else Linear() for bend in bends]), columns
+    basis = np.full((len(rows), 1), len(rows) ** -0.5)
+    terms: dict[int, Any] = {}
+    for j, column in enumerate(rows.T):
+        count = len(labels.variable(j).levels or ())
+        own = (
+            1.0 * (column[:, None] == np.arange(1, count))
+            if 0 < count <= _MOST_FIXED_LEVELS
+            else column[:, None]
+        )
+        if (
+            count <= _MOST_FIXED_LEVELS
+            and (wider := _extended(basis, own - own[:1])) is not None
+            and count != 1
+        ):
+            basis, terms[j] = wider, Factor(count) if count else Linear()
+        elif count > 1:
+            terms[j] = Random(count)
+    numbers = [j for j, term in terms.items() if isinstance(term, Linear)]
+    if len(numbers) == len(terms) <= 1:
+        return DEFAULT, np.array(numbers or [0])
+    bends = [
+        j for j in numbers if len(np.unique(rows[:, j])) >= _FEWEST_TO_BEND and len(rows) > basis.shape[1]
+    ]
+    spline = PSpline() if len(rows) >= 100 * len(bends) else PSpline(knots=10)
+    return Additive([spline if j in bends else term for j, term in terms.items()]), np.array(list(terms))
 
 
-def _independent(rows: np.ndarray) -> np.ndarray:
-    """From left to right, the columns that are no linear function of those before them."""
-    basis, kept = np.full((len(rows), 1), len(rows) ** -0.5), []
-    for j, column in enumerate((rows - rows[:1]).T):
+def _extended(basis: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+    """An orthonormal basis with those columns too, unless one is a linear function of the others."""
+    for column in columns.T:
         rest = column - basis @ (basis.T @ column)
         rest -= basis @ (basis.T @ rest)  # once more, to remove what rounding left
-        if np.linalg.norm(rest) > 1e-5 * np.linalg.norm(column):
-            basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
-            kept.append(j)
-    return np.array(kept, int)
+        if not np.linalg.norm(rest) > 1e-5 * np.linalg.norm(column):
+            return None
+        basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
+    return basis

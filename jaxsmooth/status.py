@@ -36,6 +36,8 @@ class Status(IntEnum):
     INFINITE_DATA = 21
     TIED_X = 22
     BAD_RHO = 23
+    BAD_CODES = 24
+    ACROSS_LEVELS = 25
 
     @property
     def message(self) -> str:
@@ -47,7 +49,7 @@ _MESSAGES = {
     Status.OK: "The fit succeeded.",
     Status.BASIS_TOO_SMALL: (
         "The residuals are correlated along x, so the basis is too coarse or the errors are correlated. "
-        "Raise `knots`, or pass errors=AR1() to jaxsmooth.fit."
+        "Raise `knots`, or pass errors=AR1()."
     ),
     Status.NOT_CONVERGED: "An iteration stopped before it settled. Print the fit for a remedy.",
     Status.NO_FINITE_SCORE: (
@@ -79,6 +81,11 @@ _MESSAGES = {
     Status.BAD_VALUE: "A smoothing parameter is NaN or out of range. Give a valid one, or None to tune it.",
     Status.TIED_X: "Under AR1 with no `floor`, rows at one time have the same error. Leave `floor` out.",
     Status.BAD_RHO: "A setting of `errors`, such as `rho`, is out of range. Correct it, or leave it out.",
+    Status.BAD_CODES: "A factor's column must hold whole numbers from 0 to `levels` − 1. Code it so.",
+    Status.ACROSS_LEVELS: (
+        "With this many random effects, only errors within one level can be correlated. "
+        "Give that factor's column to AR1 as `by`."
+    ),
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
     Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",
 }

@@ -66,6 +66,9 @@ def build_rows(rows: Observations, request: Request) -> tuple[Problem, Layout]:
 def build(data: Data, request: Request, may_agree: bool = False) -> Problem:
     """`may_agree` says that weights which look separate may all be equal."""
     smoother, shape, problem = request.smoother, request.shape, None
+    if isinstance(smoother, BasisSmoother) and (codings := smoother.codings):
+        unordered = tuple(sorted(column for column, coding in codings.items() if coding.is_open))
+        data = data._replace(design=replace(data.design, unordered=unordered))
     many = not may_agree and math.prod(data.design.weights.shape[:-1]) >= _MANY_DESIGNS
     if many and request.totals_only and not request.needs_rows and isinstance(smoother, BasisSmoother):
         problem = _build_alone(smoother, data, shape)

@@ -48,7 +48,7 @@ class AR1(ErrorModel):
             that ρ underflows. `fit.errors` has both.
         floor: Neighbours that are closer than this count as this far apart. By default it is 0, unless
             REML finds that close readings differ more than ρ allows.
-        column: For a matrix x, the column that orders the rows. Without one, the rows of a
+        column: For a matrix x, the column that orders the rows, by place or name. Without one, the rows of a
             `Penalized` basis count as one unit apart.
         by: A label for each row, where several independent series share the curve and ρ.
     """
@@ -56,13 +56,13 @@ class AR1(ErrorModel):
     rho: Any = traced(default=None, ndim=0, kw_only=False)
     length: Any = traced(default=None, ndim=0, unit="length")
     floor: Any = traced(default=None, ndim=0, unit="length")
-    column: int | None = static(default=None)
+    column: Any = static(default=None)
     by: Any = traced(default=None, ndim=1)
 
     needs_rows = "pairs each row with its neighbour, which sums that add in any order do not know"
 
     def __post_init__(self) -> None:
-        if self.column is not None:
+        if not isinstance(self.column, str | None):
             require_count(self.column, "column", 0)
 
     def check(self, smoother: Smoother, tuning: Tuning) -> "AR1":
@@ -75,6 +75,10 @@ class AR1(ErrorModel):
             raise ValueError("Only REML can compare correlations, so AR1 needs it. Leave `criterion` out.")
         if smoother.x_ndim == 1 and self.column is not None:
             raise ValueError(f"{name} takes one variable, so AR1's `column` would be ignored. Leave it out.")
+        if isinstance(self.column, str):
+            raise ValueError(
+                f"`column` is {self.column!r}, but the columns of `x` have no names. Count from 0."
+            )
         if self.column is None and isinstance(smoother, Composite):
             raise ValueError(f"{name} takes several variables. Say which orders the rows: AR1(column=…).")
         if self.by is not None and smoother.sorts:
@@ -293,6 +297,6 @@ def _correlate_pool(batches: Batches, search: Search, errors: AR1, chains: tuple
         )
         tied = flag(jnp.any(lags.linked & (lags.gaps == 0)) & (floor == 0), Status.TIED_X)
         problem = _at_length(curve, lags, length, floor)
-        return replace(problem, status=worst(curve.status, status, tied)), findings
+        return replace(problem, status=worst(problem.status, status, tied)), findings
 
     return map_pool(finish, batches, lags, common=(length, floor, found.independent - found.score, status))

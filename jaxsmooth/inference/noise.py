@@ -48,19 +48,22 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[Noise
     # Few residuals cannot show a change, however they happen to fall.
     head_start = 6 + (40 / jnp.maximum(jnp.sum(freedom), 1)) ** 2
 
-    def one_variable(state: tuple, variable: tuple[Array, Array]) -> tuple[tuple, NoiseFunction]:
-        (squares, rows), (x, levels) = state, variable
+    def one_variable(state: tuple, variable: tuple) -> tuple[tuple, NoiseFunction]:
+        (squares, rows), (x, levels, ordered) = state, variable
         quantiles = level_quantiles(levels, jnp.sum(levels < jnp.inf), 2 * _BINS - 1)
         # An x on an edge, as on an even grid, must fall on the same side of it in any units.
         bins = jnp.sum(x[None] > (quantiles[1::2] + 1e-3 * jnp.diff(quantiles)[1::2])[:, None], axis=0)
-        factors, margins = _running_mean(bins, squares, freedom, head_start)
+        factors, margins = (
+            jnp.where(ordered, own, 1) for own in _running_mean(bins, squares, freedom, head_start)
+        )
         # The next variable explains only what this one leaves.
         state = squares / factors[bins], rows * (factors * margins)[bins]
         return state, NoiseFunction(quantiles[::2], factors, margins)
 
     function, rows = constant, jnp.ones_like(squares)
     if design.levels.size:
-        variables = design.x.reshape(len(design.x), -1).T, jnp.atleast_2d(design.levels)
+        variables: tuple = design.x.reshape(len(design.x), -1).T, jnp.atleast_2d(design.levels)
+        variables += (~np.isin(np.arange(len(variables[0])), design.unordered),)
         (squares, rows), function = jax.lax.scan(
             one_variable, (squares, rows), variables, unroll=design.x.ndim == 1
         )

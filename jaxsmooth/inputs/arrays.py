@@ -78,8 +78,8 @@ def refuse_categories(column: Any, name: str) -> None:
     arrow_type = getattr(dtype, "pyarrow_dtype", getattr(column, "type", None))
     if is_pandas(dtype, "CategoricalDtype") or hasattr(arrow_type, "index_type"):
         raise TypeError(
-            f"`{name}` is categorical, and its labels are not measurements. Give each column of "
-            "pandas.get_dummies(…, drop_first=True) a Linear() term, or fit each category with fit_groups. "
+            f"`{name}` is categorical, and its labels are not measurements. Give it a Factor() term, use "
+            "jaxsmooth.gam, or fit each category with fit_groups. "
             "If the labels are true numbers, use .astype(float)."
         )
 
@@ -122,7 +122,7 @@ def _conversion(text: str | bytes) -> str:
     except ValueError:
         return (
             "Convert dates with pandas.to_datetime or np.array(values, 'datetime64'), numbers with "
-            "pandas.to_numeric, and categories with pandas.get_dummies."
+            "pandas.to_numeric. For categories, use a Factor() term or jaxsmooth.gam."
         )
     return "Convert it to numbers with pandas.to_numeric or .astype(float)."
 

@@ -1,24 +1,37 @@
 """Columns, frames and dates as plain arrays, and their labels."""
 
+from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsmooth.inputs.alignment import require_aligned
-from jaxsmooth.inputs.arrays import as_exact, as_floats, is_opaque, namespace, refuse_categories
+from jaxsmooth.inputs.arrays import as_exact, as_floats, is_opaque, namespace
 from jaxsmooth.inputs.dates import find_times, is_pandas, to_days
+from jaxsmooth.inputs.factors import find_levels, is_factor, to_codes
 from jaxsmooth.inputs.labels import UNLABELLED, Labels, Variable
+from jaxsmooth.smoothers.modelled import BasisSmoother
+
+Factors = Callable[[int, Any, str], Variable | None] | None  # from a column's place, values and name
 
 
 def read_labelled(
     x: Any, y: Any, smoother: Any, exact: bool = True, **others: Any
 ) -> tuple[Labels, Any, Any, tuple]:
     """The labels, and x, y and the other columns with frames as batches and dates as days."""
-    if all(map(_is_plain, (x, y, *others.values()))):
+    codings = smoother.codings if isinstance(smoother, BasisSmoother) else {}
+    if not codings and all(map(_is_plain, (x, y, *others.values()))):
         return UNLABELLED, x, y, tuple(others.values())
     require_aligned(x=x, y=y, **others)
-    x, variables = _read_columns(x, "x", getattr(smoother, "x_ndim", 1) == 2, exact)
+
+    def find(j: int, column: Any, name: str) -> Variable | None:
+        return find_levels(column, Variable(name_of(column)), codings[j], name) if j in codings else None
+
+    x, variables = _read_columns(
+        x, "x", getattr(smoother, "x_ndim", 1) == 2, exact, find if codings else None
+    )
     names = [name_of(column) for column in _columns(y) or [y]]
     for argument, values in others.items():
         own = [name_of(column) for column in _columns(values)]
@@ -47,9 +60,8 @@ def has_times(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.kind in "mM"
 
 
-def require_no_categories(frame: Any, name: str) -> None:
-    for column in _columns(frame):
-        refuse_categories(column, f"{name}[{name_of(column)!r}]")
+def factor_columns(frame: Any) -> list[int]:
+    return [j for j, column in enumerate(_columns(frame)) if is_factor(column)]
 
 
 def _columns(values: Any) -> list:
@@ -72,21 +84,34 @@ def _as_curves(values: Any, name: str) -> Any:
     return values if not rows else rows[0] if len(rows) == 1 else np.stack(rows)
 
 
-def _read_columns(values: Any, name: str, matrix: bool, exact: bool) -> tuple[Any, tuple[Variable, ...]]:
+def _read_columns(
+    values: Any, name: str, matrix: bool, exact: bool, factors: Factors = None
+) -> tuple[Any, tuple[Variable, ...]]:
     """Numbers, and a variable for each column. If `exact`, rounding must be slight beside their range."""
     if columns := _columns(values):
-        return _read_frame(columns, name, matrix, exact)
+        return _read_frame(columns, name, matrix, exact, factors)
+    if factors and not matrix:
+        return _read_frame([values], name, matrix, exact, factors)
     if matrix and (mixed := _mixed_matrix(values)) is not None:
-        return _read_frame([mixed[..., j] for j in range(mixed.shape[-1])], name, matrix, exact)
-    array, variable = _read_column(values, name, exact)
+        return _read_frame([mixed[..., j] for j in range(mixed.shape[-1])], name, matrix, exact, factors)
+    array, variable = read_column(values, name, exact)
+    if factors and array.ndim:
+        columns = [array[..., j] for j in range(array.shape[-1])]
+        return _read_frame(columns, name, matrix, exact, factors)
     return array, (variable,) * (array.shape[-1] if matrix and array.ndim else 1)
 
 
-def _read_frame(columns: list, name: str, matrix: bool, exact: bool) -> tuple[Any, tuple[Variable, ...]]:
-    keys = [repr(name_of(column)) if name_of(column) else f":, {j}" for j, column in enumerate(columns)]
-    found = [_read_column(column, f"{name}[{key}]", exact) for column, key in zip(columns, keys, strict=True)]
-    arrays, variables = zip(*found, strict=True)
-    return np.stack(arrays, axis=-1) if matrix or len(arrays) > 1 else arrays[0], variables
+def _read_frame(
+    columns: list, name: str, matrix: bool, exact: bool, factors: Factors = None
+) -> tuple[Any, tuple[Variable, ...]]:
+    def read(j: int, column: Any) -> tuple[Any, Variable]:
+        key = f"{name}[{repr(name_of(column)) if name_of(column) else f':, {j}'}]"
+        if factors and (variable := factors(j, column, key)) and variable.levels is not None:
+            return to_codes(column, variable, key), variable
+        return read_column(column, key, exact)
+
+    arrays, variables = zip(*starmap(read, enumerate(columns)), strict=True)
+    return namespace(arrays).stack(arrays, axis=-1) if matrix or len(arrays) > 1 else arrays[0], variables
 
 
 def _mixed_matrix(values: Any) -> np.ndarray | None:
@@ -98,7 +123,7 @@ def _mixed_matrix(values: Any) -> np.ndarray | None:
     return values if isinstance(values, np.ndarray) and values.dtype == object and values.ndim else None
 
 
-def _read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
+def read_column(values: Any, name: str, exact: bool) -> tuple[Any, Variable]:
     if (times := find_times(values, name)) is not None:
         days, lost = to_days(times)
         if exact:
@@ -136,6 +161,9 @@ def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -
     """New points as numbers. A frame's columns are matched by name, and their kinds must be the fit's."""
     if _is_plain(values) and not labels.x:
         return values
+    if labels.encoder is not None and (encoded := labels.encoder.read(values, name)) is not None:
+        return encoded
+    factors: Factors = (lambda j, *_: labels.variable(j)) if any(own.levels for own in labels.x) else None
     wanted, columns = [variable.name for variable in labels.x], _columns(values)
     if matrix and is_pandas(values, "Series") and any(wanted) and set(wanted) <= set(map(str, values.index)):
         return read_new_x(values.to_frame().T, labels, matrix, name)[0]  # one row of a frame
@@ -148,14 +176,20 @@ def read_new_x(values: Any, labels: Labels, matrix: bool, name: str = "x_new") -
     if columns and any(wanted) and held != wanted and (matrix or len(held) > 1):
         if missing := [column for column in wanted if column not in held]:
             raise ValueError(f"`{name}` has no column {missing[0]!r}. Give it those of the fit: {wanted}.")
-        array, variables = _read_frame([columns[held.index(key)] for key in wanted], name, matrix, False)
+        array, variables = _read_frame(
+            [columns[held.index(key)] for key in wanted], name, matrix, False, factors
+        )
     elif not matrix and len(columns) > 1:
         raise ValueError(f"`{name}` has the columns {held}, but the fit has one variable. Pick its column.")
     else:
-        array, variables = _read_columns(values, name, matrix, exact=False)
+        array, variables = _read_columns(values, name, matrix, False, factors)
     for j, variable in enumerate(variables):
-        kind = labels.variable(j).kind
-        if variable.kind != kind and not (isinstance(array, np.ndarray) and np.isnan(array).all()):
-            where = f" in column {j}" * matrix
-            raise TypeError(f"`{name}` holds {variable.kind}{where}, but x held {kind}. Give {kind}.")
+        require_kind(array, variable, labels.variable(j), name, f" in column {j}" * matrix)
     return array
+
+
+def require_kind(array: Any, variable: Variable, fitted: Variable, name: str, where: str = "") -> None:
+    if variable.kind != fitted.kind and not (isinstance(array, np.ndarray) and np.isnan(array).all()):
+        raise TypeError(
+            f"`{name}` holds {variable.kind}{where}, but x held {fitted.kind}. Give {fitted.kind}."
+        )

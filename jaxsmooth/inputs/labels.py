@@ -2,7 +2,7 @@
 
 import dataclasses
 import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,14 @@ class Variable:
     name: str | None = None
     kind: str = NUMBERS
     zone: datetime.tzinfo | None = dataclasses.field(default=None, hash=False)
+    levels: tuple | None = dataclasses.field(default=None, hash=False)  # a factor's labels, in order of code
+    is_open: bool = False  # whether a prediction may be for another level
+
+
+class TermLabel(NamedTuple):
+    name: str
+    written: str  # in the formula, with its options
+    coefficients: tuple[str, ...] = ()  # if it has no penalty
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Labels:
 
     x: tuple[Variable, ...] = ()  # one for each column
     y: tuple[str, ...] = ()  # one for all the curves, or one for each
+    terms: tuple[TermLabel, ...] = ()  # of a formula
+    encoder: Any = None  # that formula's `Encoder`, which makes x from a frame
 
     def variable(self, column: int = 0) -> Variable:
         return self.x[column] if column < len(self.x) else Variable()
@@ -37,7 +47,8 @@ class Labels:
 
     @property
     def in_days(self) -> "Labels":
-        return Labels(tuple(Variable(variable.name) for variable in self.x), self.y)
+        """For x as the core has it."""
+        return Labels(tuple(Variable(variable.name) for variable in self.x), self.y, self.terms)
 
     @property
     def y_name(self) -> str:
@@ -47,7 +58,7 @@ class Labels:
         return Labels(tuple(self.variable(j) for j in np.ravel(columns)), self.y) if self.x else self
 
     def of_curve(self, index: int) -> "Labels":
-        return Labels(self.x, self.y[index : index + 1]) if len(self.y) > 1 else self
+        return dataclasses.replace(self, y=self.y[index : index + 1]) if len(self.y) > 1 else self
 
     def agree(self, other: "Labels") -> bool:
         """Whether the columns of x are of the same kinds and, where both have names, in the same order."""
@@ -61,6 +72,8 @@ class Labels:
 
     def __str__(self) -> str:
         """The model in the data's own names, or nothing if they have none."""
+        if self.encoder is not None:
+            return self.encoder.text
         if not self.y and not any(variable.name or variable.kind != NUMBERS for variable in self.x):
             return ""
         units = ["" if variable.kind == NUMBERS else " (in days)" for variable in self.x] or [""]

@@ -8,7 +8,9 @@ import numpy as np
 from jaxsmooth.inputs.arrays import as_floats, as_setting, is_opaque, namespace, stays_on_device
 from jaxsmooth.inputs.layout import Layout, known_rows, padded_copy, padded_size
 from jaxsmooth.seam import Smoother
+from jaxsmooth.smoothers.modelled import BasisSmoother, Coding
 from jaxsmooth.support.checks import require, require_count
+from jaxsmooth.trees import per_row
 
 
 def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int, ...]]:
@@ -21,6 +23,9 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
     require(~namespace(x).isinf(x), x, "x_new", "Give finite points, or NaN to get NaN.")
     shape = x.shape[: x.ndim - smoother.x_ndim + 1]
     x = x.reshape(-1, *x.shape[len(shape) :])
+    for j, coding in smoother.codings.items() if isinstance(smoother, BasisSmoother) else ():
+        if coding.levels is not None:
+            x = _with_valid_codes(x, j, coding)
     x, known = known_rows(namespace(x), x)
     if stays_on_device(x):
         spare = 0 if is_opaque(x) or not len(x) else padded_size(len(x)) - len(x)
@@ -28,6 +33,16 @@ def read_points(values: Any, smoother: Smoother) -> tuple[Any, Layout, tuple[int
         return padded, Layout(size=len(x), known=known), shape
     layout = Layout(size=len(x), known=None if known.all() else known)
     return padded_copy(x, padded_size(len(x)), x[0] if len(x) else 0, 0), layout, shape
+
+
+def _with_valid_codes(x: Any, column: int, coding: Coding) -> Any:
+    """The points, with NaN for any that a transformation hides and whose code is not a level."""
+    xp, codes = namespace(x), x if x.ndim == 1 else x[:, column]
+    valid = (codes % 1 == 0 if coding.is_open else coding.admits(codes)) | xp.isnan(codes)
+    require(
+        valid, codes, "x_new", f"Column {column} holds a factor. Give codes from 0 to {coding.levels} − 1."
+    )
+    return xp.where(per_row(valid, x), x, np.nan) if is_opaque(x) else x
 
 
 def check_deriv(deriv: Any, smoother: Smoother) -> None:

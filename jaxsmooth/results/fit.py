@@ -65,8 +65,8 @@ class Fit(Views):
 
     @property
     def in_days(self) -> "Fit":
-        """The same fit, taking days since 1970 where it took dates, as `grad` in x needs."""
-        return replace(self, labels=self.labels.in_days) if self.labels.has_times else self
+        """The same fit, taking days since 1970 for dates and codes for labels, as `grad` in x needs."""
+        return self if self.labels == self.labels.in_days else replace(self, labels=self.labels.in_days)
 
     def _knowing(self, fitted: Array) -> "Fit":
         """As if `fitted` had been read. Unlike `known_fitted`, it leaves the pytree's structure alone."""
@@ -164,6 +164,26 @@ class Fit(Views):
         """RSS / (n − df), the noise variance at weight 1."""
         return self._spread.sigma2
 
+    deviance = rss
+
+    @property
+    def aic(self) -> Array:
+        """−2 × the Gaussian log-likelihood of the residuals + 2(df + 1). Under `sigma`, the 1 is left out.
+
+        It is conditional on any random effects, which count by their df. It is NaN if rows were averaged.
+        """
+        spread, n, logs = self._spread, self.problem.n, self.problem.design.log_weights
+        xp = namespace((spread, n))
+        rss, df, n, logs = map(xp.asarray, (spread.rss, spread.df, n, logs))
+        with np.errstate(divide="ignore"):
+            misfit = rss if self.problem.noise.known else n * (1 + xp.log(rss / n)) + 2
+        aic = misfit + n * np.log(2 * np.pi) - logs + 2 * df
+        return beside(xp.where(n == xp.asarray(self.n), aic, np.nan), self.status)
+
+    @lazy
+    def _term_dfs(self) -> Array:
+        return self._read(type(self.problem).term_dfs)  # type: ignore[attr-defined]
+
     gcv = _score(criteria.gcv)
     """RSS / (1 − df/n)²."""
     aicc = _score(criteria.aicc)
@@ -202,23 +222,40 @@ class Fit(Views):
         """The coefficients of the basis functions, for a smoother that has them."""
         return self._read(_coef)
 
+    @lazy
+    def cov(self) -> Array:
+        """The Bayesian covariance of `coef`, σ̂²(BᵀWB + P)⁻¹, for a smoother with a basis and a penalty."""
+        if not hasattr(self.problem, "covariance"):
+            raise AttributeError(
+                f"{type(self._own_smoother).__name__} has no `cov`. Use PSpline(), or fit.se."
+            )
+        count, remedy = self.coef.shape[-1], "Take each other term's, as fit.terms[0].cov, or use fit.se."
+        checks.require_matrix_size(self.status.size * count, count, remedy)
+        return self._read(_cov, own=(self._required_spread(),))
+
     @property
     def _own_smoother(self) -> Smoother:
         """The one whose variables the curve takes."""
         return self.problem.smoother
 
+    def _numbers(self, x_new: Any) -> Any:
+        return read_new_x(following(x_new, self.status), self.labels, self._own_smoother.x_ndim == 2)
+
     def _points(self, x_new: ArrayLike, deriv: int, draws: int = 1) -> tuple[Array, Layout, tuple[int, ...]]:
         smoother = self._own_smoother
         check_deriv(deriv, smoother)
-        x_new = following(x_new, self.status)
-        points, layout, shape = read_points(read_new_x(x_new, self.labels, smoother.x_ndim == 2), smoother)
+        points, layout, shape = read_points(self._numbers(x_new), smoother)
         remedy = "Ask for a part of them at a time."
         checks.require_result_size(remedy, curves=self.status.size, draws=draws, points=layout.size)
         return points, layout, shape
 
-    def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
-        """The curve or a derivative at new points. The shape is the batch's, then that of the points."""
-        return self._at(_predict, x_new, deriv, options=(deriv,))
+    def predict(self, x_new: ArrayLike, deriv: int = 0, *, exclude: Any = None) -> Array:
+        """The curve or a derivative at new points. The shape is the batch's, then that of the points.
+
+        `exclude` names a term of an additive model to leave out, or a list of them. Without its random
+        terms, the curve is the population's.
+        """
+        return self._without(exclude)._at(_predict, x_new, deriv, options=(deriv,))
 
     def _at(self, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, **more: Any) -> Any:
         """Read a function at new points. The shape is the batch's, its own, then that of the points."""
@@ -243,9 +280,14 @@ class Fit(Views):
         checks.require_name(noise, "noise", ("auto", "constant"))
         return deriv, noise == "auto"
 
-    def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+    def se(self, x_new: ArrayLike, deriv: int = 0, *, exclude: Any = None) -> Array:
         """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
-        return self._at(bands.standard_error, x_new, deriv, options=(deriv,), own=(self._required_spread(),))
+        own = (self._required_spread(),)
+        return self._without(exclude)._at(bands.standard_error, x_new, deriv, options=(deriv,), own=own)
+
+    def _with_se(self, x_new: Any) -> tuple[Array, Array]:
+        """The estimate too, which spares a program."""
+        return self._at(_with_se, x_new, 0, own=(self._spread,))
 
     def noise(self, x_new: ArrayLike) -> Array:
         """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
@@ -260,6 +302,8 @@ class Fit(Views):
         noise: str = "auto",
         weights: ArrayLike | None = None,
         sigma: ArrayLike | None = None,
+        *,
+        exclude: Any = None,
     ) -> tuple[Array, Array]:
         """Lower and upper limits about the estimate, which allow for its bias and for changing noise.
 
@@ -273,8 +317,9 @@ class Fit(Views):
             noise: `"auto"` lets the noise change with x, and `"constant"` does not.
             weights: Those of the new observations, for a prediction band. The default is 1.
             sigma: Their s.d. instead, if the fit was given `sigma`.
+            exclude: As for `predict`.
         """
-        return self._with_band(x_new, deriv, level, kind, noise, weights, sigma)[1:]
+        return self._without(exclude)._with_band(x_new, deriv, level, kind, noise, weights, sigma)[1:]
 
     def _with_band(
         self,
@@ -303,13 +348,21 @@ class Fit(Views):
         )
 
     def draws(
-        self, key: Array, x_new: ArrayLike, deriv: int = 0, count: int = 100, noise: str = "auto"
+        self,
+        key: Array,
+        x_new: ArrayLike,
+        deriv: int = 0,
+        count: int = 100,
+        noise: str = "auto",
+        *,
+        exclude: Any = None,
     ) -> Array:
         """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
         checks.require_count(count, "count", 1, checks.MAX_REPEATS, "Draw in parts, each with its own key.")
-        self._points(x_new, deriv, draws=count)
+        part = self._without(exclude)
+        part._points(x_new, deriv, draws=count)
         options, places = (count, *self._band_options(deriv, noise)), np.arange(self.status.size)
-        return self._at(
+        return part._at(
             bands.draws,
             x_new,
             deriv,
@@ -367,6 +420,14 @@ def _columns(problem: Problem, value: Array, rows: averages.Averages | None, *re
 
 def _coef(problem: Problem, value: Array) -> Array:
     return problem.curve(value).coef
+
+
+def _cov(problem: Any, value: Array, spread: bands.Spread) -> Array:
+    return spread.sigma2 * problem.covariance(value)
+
+
+def _with_se(problem: Problem, value: Array, spread: bands.Spread, x: Array) -> tuple[Array, Array]:
+    return _predict(problem, value, x, 0), bands.standard_error(problem, value, spread, x, 0)
 
 
 def _predict(problem: Problem, value: Array, x: Array, deriv: int) -> Array:

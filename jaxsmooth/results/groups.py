@@ -145,10 +145,13 @@ class GroupFits(Mapping):
         self, ax: "Axes | None" = None, *, deriv: int = 0, level: float = 0.95, kind: str | None = "pointwise"
     ) -> "Axes":
         """Each curve over its own range. Up to ten groups also show their data and bands."""
+        from jaxsmooth.results.plot.axes import Options
         from jaxsmooth.results.plot.curves import draw_several
 
         batches = [(fits, len(block.members)) for block, fits in zip(self._blocks, self._fits, strict=True)]
-        return draw_several(batches, self.labels, lambda i: self[self.labels[i]], ax, deriv, level, kind)
+        return draw_several(
+            batches, self.labels, lambda i: self[self.labels[i]], ax, Options(deriv, level, kind)
+        )
 
     def __repr__(self) -> str:
         fits = self._fits[0]

@@ -1,14 +1,17 @@
 """Results as pandas frames."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
 from jaxsmooth.inputs.frames import read_new_x
+from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.terms import gap_of
 from jaxsmooth.status import Status
+from jaxsmooth.support.checks import require_name
 from jaxsmooth.support.optional import load
 
 _RESULTS = ("estimate", "se", "lower", "upper")
@@ -26,8 +29,31 @@ def fit_frame(fit: Fit, x_new: Any, options: tuple) -> Any:
     curves = fit.labels.y if len(fit.labels.y) == count else range(count)
     source = fit.in_days if x_new is None else fit
     frame = curves_frame(source, fit, x_new, options, "curve" if fit.status.ndim else None, curves)
-    indexed = is_pandas(x_new, "Series", "DataFrame") and not fit.status.ndim
-    return frame.set_axis(x_new.index) if indexed else frame
+    rows = fit.labels.encoder.data if x_new is None and fit.labels.encoder else x_new
+    return frame if fit.status.ndim else _indexed(frame, rows)
+
+
+def _indexed(frame: Any, like: Any) -> Any:
+    is_alike = is_pandas(like, "Series", "DataFrame") and len(like) == len(frame)
+    return frame.set_axis(like.index) if is_alike else frame
+
+
+def difference_frame(fit: Fit, x_a: Any, x_b: Any, level: float, kind: str) -> Any:
+    fit._require_single("difference")
+    require_name(kind, "kind", ("pointwise", "simultaneous"))
+    gap = gap_of(fit)
+    estimate, *band = gap._with_band((x_a, x_b), 0, level, kind)
+    results = zip(_RESULTS, (estimate, gap.se((x_a, x_b)), *band), strict=True)  # type: ignore[arg-type]
+    return _indexed(
+        load("pandas", extra="pandas").DataFrame({name: np.ravel(own) for name, own in results}), x_a
+    )
+
+
+def new_table(rows: Sequence[tuple], columns: list[str], index: str | None = None) -> Any:
+    """A frame that prints well, from rows that start with their names."""
+    table = load("jaxsmooth.results.readable", extra="pandas")
+    names = table.pandas.Index([row[0] for row in rows], name=index)
+    return table.Table(np.array([row[1:] for row in rows], float).reshape(-1, len(columns)), names, columns)
 
 
 def curves_frame(source: Any, like: Fit, x_new: Any, options: tuple, key: str | None, curves: Any) -> Any:
@@ -40,13 +66,28 @@ def curves_frame(source: Any, like: Fit, x_new: Any, options: tuple, key: str | 
     found = {name: np.asarray(values).ravel() for name, values in zip(_RESULTS, results, strict=True)}
     x = x.reshape(-1, x.shape[-1] if matrix else 1)
     columns = {} if key is None else {key: pandas.Index(list(curves), tupleize_cols=False).repeat(len(x))}
+    for name, values in _given_columns(labels, x_new, x).items():
+        rows = np.tile(np.arange(len(x)), len(curves))
+        columns[f"x_{name}" if name in (key, *_RESULTS) else name] = values.array.take(rows)
+    return pandas.DataFrame(columns | found)
+
+
+def _given_columns(labels: Labels, x_new: Any, x: np.ndarray) -> dict[str, Any]:
+    """The points as the user would give them, with dates and labels."""
+    pandas, encoder = load("pandas", extra="pandas"), labels.encoder
+    if encoder is not None and (found := (encoder.data,) if x_new is None else encoder.table(x_new, "x_new")):
+        return {name: found[0][name] for name in encoder.columns}
+    columns = {}
     for j, name in enumerate(labels.x_names(x.shape[1])):
-        variable, values = labels.variable(j), np.tile(x[:, j], len(curves))
-        column: Any = values if variable.kind == NUMBERS else pandas.Index(from_days(values, variable.kind))
+        variable = labels.variable(j)
+        column = pandas.Index(x[:, j] if variable.kind == NUMBERS else from_days(x[:, j], variable.kind))
         if variable.zone is not None:
             column = column.tz_localize("UTC").tz_convert(variable.zone)
-        columns[f"x_{name}" if name in (key, *_RESULTS) else name] = column
-    return pandas.DataFrame(columns | found)
+        if variable.levels is not None:
+            codes = np.nan_to_num(x[:, j], nan=-1).astype(int)
+            column = pandas.Index(pandas.Categorical.from_codes(codes, variable.levels))
+        columns[name] = column
+    return columns
 
 
 def groups_frame(fits: Any, name: str) -> Any:
@@ -59,7 +100,7 @@ def groups_frame(fits: Any, name: str) -> Any:
 
 
 def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
-    """A pandas frame of `df`, `cv`, `gcv` and `sigma` (σ̂), with a row for each fit.
+    """A pandas frame of `df`, `cv`, `gcv`, `sigma` (σ̂) and `aic`, with a row for each fit.
 
     Args:
         fits: A list of fits, or a dictionary that names them. They may use different predictors.
@@ -67,7 +108,6 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
     Raises:
         ValueError: Unless all have the same y and weights in the same rows. Their scores would not compare.
     """
-    pandas = load("pandas", extra="pandas")
     if isinstance(fits, Fit):
         raise TypeError("`fits` is one fit. Give a list of fits, or a dictionary that names them.")
     listed = list(fits.values() if isinstance(fits, Mapping) else fits)
@@ -81,10 +121,14 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
                 f"Fits 0 and {i} (n = {listed[0].n} and {fit.n}) differ in y, weights or missing rows, so "
                 "their scores do not compare. Drop incomplete rows first, and fit the rest alike."
             )
-    described = (f"{type(fit.smoother).__name__}, {fit.method}" for fit in listed)
+    described = (
+        str(f.labels) if f.labels.encoder else f"{type(f.smoother).__name__}, {f.method}" for f in listed
+    )
     names = fits if isinstance(fits, Mapping) else described
-    rows = [[float(score) for score in (f.df, f.cv, f.gcv, np.sqrt(f.sigma2))] for f in listed]
-    return pandas.DataFrame(rows, pandas.Index(list(names)), ["df", "cv", "gcv", "sigma"])
+    rows = [
+        (name, f.df, f.cv, f.gcv, np.sqrt(f.sigma2), f.aic) for name, f in zip(names, listed, strict=True)
+    ]
+    return new_table(rows, ["df", "cv", "gcv", "sigma", "aic"])
 
 
 def _observations(fit: Fit) -> np.ndarray:

@@ -5,10 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
+from jaxsmooth.engines.penalized.additive import AdditiveProblem
 from jaxsmooth.engines.penalized.misfit import CLEAR_MISFIT
+from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.inputs import sharded
 from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.results.remarks import remarks
+from jaxsmooth.seam import Problem
 from jaxsmooth.smoothers.terms.additive import Additive
 from jaxsmooth.status import Status
 from jaxsmooth.support.text import value_range
@@ -36,11 +40,43 @@ def summary(fit: "Fit") -> str:
     ]
     for j, term in enumerate(fit.terms if isinstance(smoother, Additive) else ()):
         name = " × ".join(variable.name for variable in term.labels.x if variable.name)
-        kind = type(term._own_smoother).__name__ + f" in {name}" * bool(name)
-        lines.append(f"  term {j:<5}df {value_range(term.df)}, a {kind}")
-    lines += [f"  {line}" for line in fit.findings.summary() + remarks(fit)]
+        kind = f"a {type(term._own_smoother).__name__}" + f" in {name}" * bool(name)
+        lines.append(f"  term {j:<5}df {value_range(term.df)}, {term.name if fit.labels.terms else kind}")
+    return "\n".join(lines + [f"  {line}" for line in notes(fit)])
+
+
+def notes(fit: "Fit") -> list[str]:
+    """What was found about its errors, and any warnings."""
     codes = [Status(code) for code in np.unique(fit.status) if code]
-    return "\n".join(lines + [f"  {code.name}: {advise(fit, code)}" for code in codes])
+    return fit.findings.summary() + remarks(fit) + [f"{code.name}: {advise(fit, code)}" for code in codes]
+
+
+def explain(problem: Problem, status: Status, labels: Labels) -> str:
+    """The message of a failure, with where its cause lies."""
+    if not (labels.terms and isinstance(problem, AdditiveProblem)):
+        return status.message + (problem.explain(status) if isinstance(problem, BasisProblem) else "")
+    faulty, unknowns = problem.model.culprits(problem, status)
+    names = [labels.terms[j].name for j in faulty]
+    if not len(unknowns):
+        return status.message + f" The cause lies in {', '.join(names)}." * bool(names)
+    owns = [range(problem.basis.size)[problem.model.unknowns(j)] for j in faulty]
+    pairs = (
+        pair
+        for j, own in zip(faulty, owns, strict=True)
+        for pair in zip(own, labels.terms[j].coefficients, strict=False)
+    )
+    columns = [name for unknown, name in pairs if unknown in unknowns and name not in names]
+    through = f", through {', '.join(columns[:6])}{', …' * (len(columns) > 6)}" * bool(columns)
+    if len(names) == 1:
+        return (
+            f"The data do not determine {names[0]}{through}. A variable is constant, or a level or a "
+            "combination of levels has too few rows. Merge levels, or drop the term."
+        )
+    hint = " A smooth holds its variable's straight line. Beside s(x), use ti for te, or order=1 with `by`."
+    smooth = any(not labels.terms[j].coefficients for j in faulty)
+    return (
+        f"The terms {' and '.join(names)} are collinear{through}. Drop one, or merge levels." + hint * smooth
+    )
 
 
 def advise(fit: "Fit", status: Status) -> str:
@@ -54,4 +90,5 @@ def advise(fit: "Fit", status: Status) -> str:
         return status.message
     clear = np.asarray(sharded.everywhere(misfits)) > CLEAR_MISFIT
     found = [j for j, own in enumerate(smoother.term_columns) if clear[..., np.ravel(own)].any()]
-    return status.message + f" This concerns `terms` {found}."
+    names = ", ".join(fit.labels.terms[j].name for j in found) if fit.labels.terms else f"`terms` {found}"
+    return status.message + f" This concerns {names}."

@@ -10,19 +10,40 @@ from jaxsmooth.support.progress import task
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from jaxsmooth.results.summary import Summary
+
 
 class Views:
     """Every plot draws on `ax`, or on a new figure, and returns the axes."""
 
     @property
     def terms(self: Any) -> tuple:
-        """The `Fit` of each term of an additive model."""
+        """The `Fit` of each term of an additive model, by position or by name, as in `terms["s(age)"]`."""
         from jaxsmooth.results.terms import terms_of
 
         return terms_of(self)
 
+    def _without(self: Any, exclude: Any) -> Any:
+        if exclude is None:
+            return self
+        from jaxsmooth.results.terms import without
+
+        return without(self, exclude)
+
+    def summary(self: Any) -> "Summary":
+        """The coefficients, the tests and the variance components of an additive model."""
+        from jaxsmooth.results.summary import summarize
+
+        return summarize(self)
+
     def to_frame(
-        self: Any, x_new: Any = None, deriv: int = 0, level: float = 0.95, kind: str = "pointwise"
+        self: Any,
+        x_new: Any = None,
+        deriv: int = 0,
+        level: float = 0.95,
+        kind: str = "pointwise",
+        *,
+        exclude: Any = None,
     ) -> Any:
         """A pandas frame of x, `estimate`, `se`, `lower` and `upper`, by default at the data's own x.
 
@@ -31,19 +52,49 @@ class Views:
         """
         from jaxsmooth.results.tables import fit_frame
 
-        return fit_frame(self, x_new, (deriv, level, kind))
+        return fit_frame(self._without(exclude), x_new, (deriv, level, kind))
+
+    def difference(
+        self: Any, x_a: Any, x_b: Any, *, level: float = 0.95, kind: str = "pointwise", exclude: Any = None
+    ) -> Any:
+        """An additive model or a term at some points, less itself at as many others, or at one other.
+
+        It is a pandas frame of `estimate`, `se`, `lower` and `upper`. The options are those of `band`.
+        """
+        from jaxsmooth.results.tables import difference_frame
+
+        return difference_frame(self._without(exclude), x_a, x_b, level, kind)
 
     def plot(
-        self: Any, ax: Any = None, *, deriv: int = 0, level: float = 0.95, kind: str | None = "pointwise"
+        self: Any,
+        ax: Any = None,
+        *,
+        deriv: int = 0,
+        level: float = 0.95,
+        kind: str | None = "pointwise",
+        residuals: bool = True,
+        rug: bool = False,
+        **style: Any,
     ) -> Any:
-        """The data, the curve and its band, or a derivative and its band. `kind=None` draws no band.
+        """The data, the curve and its band, or a derivative and its band.
 
         A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
+
+        Args:
+            ax: The axes to draw on.
+            deriv: The order of the derivative.
+            level: The coverage of the band.
+            kind: That of `band`, or None to draw none.
+            residuals: Whether to draw the data, or for a term its partial residuals.
+            rug: Whether to mark each x along the axis.
+            **style: For Matplotlib's lines, with a list where several curves share a panel. `cmap`,
+                `levels`, `norm`, `vmin` and `vmax` are for contours.
         """
-        from jaxsmooth.results.plot.curves import draw_fit
+        from jaxsmooth.results.plot.axes import Options
+        from jaxsmooth.results.plot.terms import draw_fit
 
         with task("plotting"):
-            return draw_fit(self, ax, deriv, level, kind)
+            return draw_fit(self, ax, Options(deriv, level, kind, residuals, rug, style))
 
     def plot_criterion(
         self: Any, ax: "Axes | None" = None, *, against: str = "value", criterion: str | Score | None = None

@@ -32,6 +32,7 @@ class Design:
     log_weights: Any = 0.0  # log|W|, which is Σ log wᵢ for independent errors
     correlation: Correlation | None = None
     storage: Storage = static(default=_IN_MEMORY)
+    unordered: tuple[int, ...] = static(default=())  # the columns of x whose numbers only name subjects
 
     @classmethod
     def of(cls, xp: ModuleType, x: Any, weights: Any, levels: tuple, n: Any, weighted: bool = True) -> Self:
@@ -72,7 +73,9 @@ class Design:
             columns = self.x.reshape(len(live), -1).T, jnp.atleast_2d(levels)
             levels = jax.vmap(live_levels, (0, 0, None))(*columns, live).reshape(levels.shape)
         count = count_levels(levels) if self.x.ndim == 1 else count_distinct(jnp, row_keys(jnp, self.x), live)
-        return replace(self.of(jnp, self.x, weights, (levels, count), n), storage=self.storage)
+        return replace(
+            self.of(jnp, self.x, weights, (levels, count), n), storage=self.storage, unordered=self.unordered
+        )
 
     def with_all_levels(self) -> Self:
         """Sharded rows come without their levels, since finding those takes a sort across the devices."""
@@ -86,4 +89,4 @@ class Design:
         """The design of one column of a matrix x, or of an array of them."""
         x, levels = self.x[..., columns], self.levels[..., columns, :]
         count = self.level_count if jnp.ndim(columns) else count_levels(levels)
-        return replace(self, x=x, levels=levels, level_count=count)
+        return replace(self, x=x, levels=levels, level_count=count, unordered=())

@@ -1,12 +1,24 @@
 """What a smoother adds to the seam if it is a basis with penalties."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 
 from jaxsmooth.engines.penalized.model import Placed
 from jaxsmooth.seam import Design, Problem, Smoother
+
+
+class Coding(NamedTuple):
+    """A column that holds the codes 0, 1, 2, … of a factor."""
+
+    levels: int | None  # their number, or None until the data show it
+    is_open: bool = False  # whether a prediction may be for another level
+    may_be_number: bool = False  # whether, with no `levels`, a column of numbers is taken as measurements
+
+    def admits(self, codes: Any) -> Any:
+        return (codes >= 0) & (codes < self.levels) & (codes % 1 == 0)
 
 
 class BasisSmoother(Smoother):
@@ -43,3 +55,16 @@ class BasisSmoother(Smoother):
     def period_of(self, column: int) -> Any:
         """The period with which its curves repeat along a column of x, or None."""
         return None
+
+    @property
+    def codings(self) -> dict[int, Coding]:
+        """The columns of x that hold factors."""
+        return {}
+
+    def with_levels(self, counts: dict[int, int]) -> Self:
+        """The smoother with so many levels in each of those columns."""
+        return self
+
+    def map_parts(self, function: Callable[[Any, Sequence[int]], Any]) -> Self:
+        """Replace each smoother inside it with function(part, the columns of x that the part takes)."""
+        return self

@@ -1,7 +1,7 @@
 """What the smoothers with several penalties share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -63,6 +63,15 @@ class Composite(ManyPenalties):
 
     def with_parts(self, parts: Iterable[Smoother]) -> Self:
         return replace(self, **{self.parts_field: Several(parts)})  # type: ignore[type-var]
+
+    @property
+    def term_columns(self) -> list[Any]:
+        """Each part's columns of x: an index, or a tuple of them."""
+        return list(range(len(self.parts)))
+
+    def map_parts(self, function: Callable[[Any, Sequence[int]], Any]) -> Self:
+        columns = (np.ravel(own).tolist() for own in self.term_columns)
+        return self.with_parts(map(function, self.parts, columns))
 
     @property
     def lam(self) -> Any:

@@ -83,12 +83,16 @@ def definition(*static: str) -> Callable[[Callable[P, Array]], Callable[P, Array
     return decorate
 
 
-def require_matrix_size(rows: int, columns: int) -> None:
+_FEWER_ROWS = (
+    "Ask for fewer rows with fit.matrix(x_new), or read fit.fitted and fit.leverage, which need no matrix."
+)
+
+
+def require_matrix_size(rows: int, columns: int, remedy: str = _FEWER_ROWS) -> None:
     if rows * columns > MAX_MATRIX_ENTRIES:
         raise ValueError(
             f"A dense {rows:,} × {columns:,} matrix takes {rows * columns * 8 / 1e9:,.1f} GB, and the "
-            f"limit is {MAX_MATRIX_ENTRIES:,} entries. Ask for fewer rows with fit.matrix(x_new), or "
-            "read fit.fitted and fit.leverage, which need no matrix."
+            f"limit is {MAX_MATRIX_ENTRIES:,} entries. {remedy}"
         )
 
 

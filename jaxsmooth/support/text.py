@@ -1,6 +1,9 @@
 """Numbers and records as text."""
 
 import dataclasses
+import difflib
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import jax
@@ -38,3 +41,17 @@ def as_call(record: Any) -> str:
     fields = [(f, getattr(record, f.name)) for f in dataclasses.fields(record)]
     shown = [f"{f.name}={show(v)}" for f, v in fields if v is not None and repr(v) != repr(f.default)]
     return f"{type(record).__name__}({', '.join(shown)})"
+
+
+def readable(number: Any) -> str:
+    """Four digits, or for a large number all of them to one decimal."""
+    return f"{number:,.1f}" if 1000 <= abs(number) < 1e10 else f"{number:.4g}"
+
+
+def nearest(word: Any, known: Iterable) -> str:
+    """A sentence that offers the closest match, or else the choices."""
+    choices = {str(own).casefold(): own for own in known}
+    if match := difflib.get_close_matches(str(word).casefold(), choices, 1, 0.5):
+        return f"Did you mean {choices[match[0]]!r}?"
+    listed = [repr(own) for own in islice(choices.values(), 12)] + ["…"] * (len(choices) > 12)
+    return f"Use one of {', '.join(listed)}." if choices else "Leave it out."

@@ -61,7 +61,7 @@ def fit(
     plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
     rows = read_observations(x, y, plan.smoother, weights, sigma)
     plan.require_rows(len(rows.x))
-    return run(plan, [_batch(rows)], lambda fit: fit)
+    return run(plan, [batch_of(rows)], lambda fit: fit)
 
 
 def prepare(
@@ -79,12 +79,12 @@ def prepare(
     names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
     plan = read_plan(names, smoother)
     plan = plan._replace(tuning=replace(plan.tuning, search=Scan()))  # a given value plays no part
-    batch = _batch(read_observations(x, y, plan.smoother, weights, sigma))
+    batch = batch_of(read_observations(x, y, plan.smoother, weights, sigma))
     problem, _ = batch.build(plan.for_batch(batch)[1]._replace(totals_only=False))
     report(problem.status, problem, lambda status: status.message, None, depth=1)
     return problem
 
 
-def _batch(rows: Observations) -> Batch:
+def batch_of(rows: Observations) -> Batch:
     shapes = {"y": rows.y.shape[:-1], "weights": np.shape(rows.weights)[:-1]}
     return Batch(shapes, partial(build_rows, rows), observations=rows)

@@ -14,17 +14,16 @@ from jaxsmooth.core import repeats
 from jaxsmooth.core.build import Request
 from jaxsmooth.core.options import map_search, read_options
 from jaxsmooth.core.tuning import Tuning
-from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.errors.model import ErrorModel, Independent, map_columns
 from jaxsmooth.errors.options import read_errors
 from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced, read_rows
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.observations import Observations
-from jaxsmooth.inputs.settings import in_days
+from jaxsmooth.inputs.settings import in_days, with_levels
 from jaxsmooth.inputs.sharded import everywhere
 from jaxsmooth.results.fit import Fit
-from jaxsmooth.results.text import advise
+from jaxsmooth.results.text import advise, explain
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.modelled import BasisSmoother
 from jaxsmooth.status import FIRST_FAILURE, Status
@@ -97,7 +96,8 @@ class Plan(NamedTuple):
 
 def read_plan(labels: Labels | None, smoother: Any, **options: Any) -> Plan:
     """From the options of `fit`. A stream has no labels until it is read."""
-    smoother, search, errors = in_days(labels, smoother, options.get("search"), options.get("errors"))
+    smoother, errors = with_levels(labels, smoother, options.get("errors"))
+    smoother, search, errors = in_days(labels, smoother, options.get("search"), errors)
     smoother, tuning = read_options(smoother, search, *map(options.get, ("criterion", "df", "shared")))
     untouched = not options.get("shared") and all(
         options.get(name) is None for name in ("criterion", "search", "df")
@@ -125,7 +125,7 @@ def run(plan: Plan, batches: Sequence[Batch], wrap: Callable[..., T], names: Seq
     def advice(status: Status) -> str:
         return advise(next(fit for fit in fits if status in _codes(fit.status)), status)
 
-    report(result.status, replace(fits[0].problem, status=fits[0].status), advice, names, depth=2)
+    report(result.status, replace(fits[0].problem, status=fits[0].status), advice, names, 2, fits[0].labels)
     return result
 
 
@@ -167,14 +167,21 @@ def _codes(status: Array) -> np.ndarray:
     return np.asarray(Status.OK if is_traced(status) else everywhere(status))
 
 
-def report(status: Array, problem: Problem, advice: Callable, names: Sequence | None, depth: int) -> None:
+def report(
+    status: Array,
+    problem: Problem,
+    advice: Callable,
+    names: Sequence | None,
+    depth: int,
+    labels: Labels = UNLABELLED,
+) -> None:
     """Raise if no curve has a fit, with the cause of the problem's first. Or warn once for each code."""
     codes = _codes(status)
     if codes.min() >= FIRST_FAILURE:
         cause, first = Status(_codes(problem.status).flat[0]), take(problem, (0,) * problem.status.ndim)
         if cause == Status.DF_UNREACHABLE:
             raise ValueError(cause.message + " Those are {:g} and {:g}.".format(*first.df_limits()))
-        raise ValueError(cause.message + (first.explain(cause) if isinstance(first, BasisProblem) else ""))
+        raise ValueError(explain(first, cause, labels))
     for code in sorted(set(codes[codes > 0])):
         places = np.argwhere(codes == code).tolist()
         noun, which = ("curves", places[0]) if names is None else ("groups", names[places[0][0]])

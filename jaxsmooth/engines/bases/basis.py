@@ -37,6 +37,10 @@ class Basis(ABC):
     @abstractmethod
     def rows(self, x: Array, deriv: int) -> Array: ...
 
+    def images(self, x: Array, directions: Array, deriv: int) -> Array:
+        """The rows times a matrix."""
+        return self.rows(x, deriv) @ directions
+
     def coefficients(self, theta: Array) -> Array:
         """θ in the coordinates that the user knows."""
         return theta
@@ -73,10 +77,11 @@ class Basis(ABC):
         """Σ weights b(first) b(last)ᵀ between the directions, over the one or two points of each row."""
 
         def add(total: Array, points: Array, weights: Array) -> Array:
-            rows = [self.rows(x, 0) @ directions for x in jnp.unstack(points, axis=1)]
+            rows = [self.images(x, directions, 0) for x in jnp.unstack(points, axis=1)]
             return total + rows[0].T @ (weights[:, None] * rows[-1])
 
-        return fold_chunks(add, jnp.zeros((directions.shape[1],) * 2), points, weights, self.size)
+        count = directions.shape[1]
+        return fold_chunks(add, jnp.zeros((count, count)), points, weights, count)
 
     def project(self, x: Array, values: Array) -> Array:
         """Bᵀ values."""
@@ -87,8 +92,8 @@ class Basis(ABC):
 
     def squares(self, x: Array, directions: Array, variances: Array, deriv: int) -> Array:
         """Σⱼ variancesⱼ (b(x)ᵀ directionsⱼ)²."""
-        size = chunk_length(len(x), self.size)
-        return map_chunks(lambda x: (self.rows(x, deriv) @ directions) ** 2 @ variances, x, size)
+        size = chunk_length(len(x), directions.shape[1])
+        return map_chunks(lambda x: self.images(x, directions, deriv) ** 2 @ variances, x, size)
 
     def to_scipy(self, theta: Array) -> "PPoly":
         raise TypeError("Only a spline converts to SciPy. Use fit.coef or fit.predict(x_new).")

@@ -23,10 +23,15 @@ class Stack:
     basis: Basis
     columns: tuple = static()  # of x, for each term: an index, or a tuple of them
     centred: bool = static()  # whether each sums to zero over the data
+    anchors: Array | None = None  # if not, the functions' values where it is 0, unless those are 0 too
 
     @property
     def count(self) -> int:
         return len(self.columns)
+
+    def anchor(self, means: Array) -> Array:
+        """What each term takes from its functions, given their means over the data."""
+        return means * self.centred if self.anchors is None else self.anchors
 
     def pick(self, x: Array) -> Array:
         """Each term's part of x, along the leading axis."""
@@ -67,6 +72,10 @@ class Sum(Basis):
     @property
     def size(self) -> int:
         return int(self.starts[-1])
+
+    def level_of(self, x: Array) -> Array:
+        """Which level's effects any folded directions stand for in each row."""
+        return jnp.zeros(len(x))
 
     def split(self, theta: Array) -> list[Array]:
         """For each stack, its terms' unknowns, with 0 for their constants."""

@@ -1,25 +1,26 @@
-"""The model and the problem of an additive fit, and a view of each of its terms."""
+"""The model and the problem of an additive fit."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.engines.bases.basis import Basis, BasisCurve
+from jaxsmooth.engines.bases.basis import BasisCurve
 from jaxsmooth.engines.bases.stacks import Sum
 from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
-from jaxsmooth.engines.penalized.model import error_along
-from jaxsmooth.engines.penalized.sums import Gram
-from jaxsmooth.seam import Design, Problem, ScanPlan, Totals
-from jaxsmooth.seam.problem import SamplingError, rougher
+from jaxsmooth.engines.penalized.sums import Gram, Residuals
+from jaxsmooth.seam import Design
+from jaxsmooth.seam.problem import ROUGHER, rougher
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.levels import count_levels
-from jaxsmooth.support.programs import compiled
-from jaxsmooth.trees import fields_of, pytree, static, take
+from jaxsmooth.trees import pytree, static
+
+# A search goes 10⁵ times lower. Below that, rounding would decide between the intercept and the effects.
+_LEAST_RANDOM_LAM = 1e-5  # of a level's mean information
 
 
 @pytree
@@ -28,11 +29,17 @@ class AdditiveModel(SeveralPenalties):
     causes: Array  # each term's status
     places: tuple[tuple[int, int], ...] = static()  # each term's stack, and its position there
     unchecked: tuple[int, ...] = static()  # columns whose spline has its own λ, and so is left as it is
+    random: tuple[bool, ...] = static()  # whether each penalty is that of random effects
+    offset: bool = static()  # whether the last column of x adds to the curve as it is
 
     def gram(self, design: Design) -> Gram:
         live = 1.0 * (design.weights > 0)
         columns = None if design.storage.complete else self.basis.project(design.x, live)
         return Gram(self.basis.own_gram(design), columns=columns)
+
+    def gram_from(self, design: Design, own: list[Array]) -> Gram:
+        """The sums, given each term's own."""
+        return Gram(self.basis.gram_from(design, own))
 
     @property
     def problem_type(self) -> type[JointProblem]:
@@ -42,18 +49,35 @@ class AdditiveModel(SeveralPenalties):
         stack, member = self.places[term]
         return self.basis.stacks[stack].columns[member]
 
+    def unknowns(self, term: int) -> slice:
+        stack, member = self.places[term]
+        size = self.basis.stacks[stack].basis.size - 1
+        first = int(self.basis.starts[stack]) + member * size
+        return slice(first, first + size)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The term of each unknown. The intercept comes after the last."""
+        owners = np.full(self.basis.size, len(self.places))
+        for term in range(len(self.places)):
+            owners[self.unknowns(term)] = term
+        return owners
+
+    def culprits(self, problem: JointProblem, status: Status) -> tuple[list[int], np.ndarray]:
+        """The terms that caused a status, and any unknowns that are collinear."""
+        if status != Status.UNDETERMINED or np.max(self.causes) >= FIRST_FAILURE:
+            return np.flatnonzero(np.asarray(self.causes) == status).tolist(), np.zeros(0, int)
+        unknowns = 1 + np.flatnonzero(np.linalg.norm(problem.collinearities()[0][1:], axis=1) > 1e-4)
+        return np.unique(self.owners[unknowns]).tolist(), unknowns
+
     def explain(self, problem: JointProblem, status: Status) -> str:
-        faulty = np.flatnonzero(np.asarray(self.causes) == status).tolist()
-        collinear = status == Status.UNDETERMINED and np.max(self.causes) < FIRST_FAILURE
-        if collinear:
-            parts = self.basis.split(jnp.linalg.norm(problem.collinearities()[0], axis=1) > 1e-4)
-            faulty = [j for j, (stack, member) in enumerate(self.places) if parts[stack][member].any()]
+        faulty, collinear = self.culprits(problem, status)
         if not faulty:
             return ""
         columns = np.concatenate([np.ravel(self.columns(j)) for j in faulty])
         cause = f" The cause lies in `terms[{faulty[0]}]`, on column {self.columns(faulty[0])} of `x`."
         together = f" Columns {columns.tolist()} of `x`, in `terms` {faulty}, are collinear."
-        return name_constant_columns(problem.design, columns) or (together if collinear else cause)
+        return name_constant_columns(problem.design, columns) or (together if len(collinear) else cause)
 
 
 def name_constant_columns(design: Design, columns: Iterable[int]) -> str:
@@ -71,100 +95,88 @@ class AdditiveProblem(JointProblem):
             return self.sums.columns / self.design.n
         return self.basis.project(self.design.x, (self.design.weights > 0) / self.design.n)
 
-    def curve(self, value: Array) -> BasisCurve:
-        return _SumCurve(basis=self.basis, theta=self.theta(value), problem=self)
+    def anchors(self) -> Array:
+        """What to take from each function, so that the terms sum to zero or are 0 where they should be."""
+        basis = self.model.basis
+        means = basis.split(self.means())
+        return (
+            basis.join([stack.anchor(own) for stack, own in zip(basis.stacks, means, strict=True)])
+            .at[0]
+            .set(0)
+        )
 
-    def term(self, index: int) -> "TermProblem":
-        """Unlike the other methods, it also takes a batch."""
-        stack, member = self.model.places[index]
-        design = _of_columns(self.design, np.array(self.model.columns(index)))
-        fields = fields_of(self, Problem, design=design, response=None)
-        return TermProblem(**fields, whole=self, stack=stack, member=np.full((1,) * self.status.ndim, member))
+    def offset(self, x: Array) -> Array | float:
+        return x[:, -1] if self.model.offset else 0.0
+
+    def curve_of(self, theta: Array) -> BasisCurve:
+        return _SumCurve(basis=self.basis, theta=theta, problem=self)
+
+    def _sums(self, y: Array, pilot: Array | None) -> Residuals:
+        return super()._sums(y - self.design.x[:, -1] if self.model.offset else y, pilot)
+
+    def term_dfs(self, value: Array) -> Array:
+        return jax.ops.segment_sum(self.unknown_dfs(value), self.model.owners, len(self.model.places))
 
     def misfits(self) -> Array | None:
         scores = super().misfits()
         return None if scores is None else scores.at[np.array(self.model.unchecked, int)].set(0)
 
+    # Random effects are a part of the noise, where a smooth's penalty is a source of bias.
 
-_of_columns = compiled(work=lambda design, _: design.weights.size)(Design.of_columns)
+    def _find_span(self) -> Array:
+        span, random = super()._find_span(), np.array(self.model.random)
+        if not random.any():
+            return span
+        weights = self.penalties.diagonals()
+        least = jnp.log(_LEAST_RANDOM_LAM * (weights @ self.sums.diagonal) / jnp.sum(weights, axis=1))
+        return span.at[0].max(jnp.where(random, least, -jnp.inf))
+
+    def _idle(self) -> Array:
+        """A level with no rows has a column of exact zeros, and keeps its variance."""
+        return super()._idle() & (np.array(self.model.random, float) @ self.penalties.diagonals() == 0)
+
+    def _bias_lams(self, value: Array) -> Array:
+        """The λ of the penalty that the sampling error lacks, beside the posterior.
+
+        A variance that rests on ν effects calls for Student's t, which widens it by about 1 + 3/ν.
+        """
+        lam, random = self.lams(value), np.array(self.model.random)
+        if not random.any():
+            return lam
+        tuned = np.isin(np.arange(len(random)), self.model.tuned)
+        freedom = jnp.maximum(self.penalties.diagonals() @ self.unknown_dfs(value), 1)
+        return lam * jnp.where(random, -3 * tuned / freedom, 1)
+
+    def _penalty_times(self, value: Array, thetas: Array) -> Array:
+        return self.penalties.times(self._bias_lams(value), thetas)
+
+    def roughened(self, value: Array, share: float) -> tuple[Self, Array]:
+        """`debiased`, with that share for `rougher`."""
+        random = np.array(self.model.random, bool)
+        model = replace(self.model, given=self.model.given * np.where(random, 1, ROUGHER))
+        stays = random[np.array(self.model.tuned, int)]
+        lams = value if stays.all() else jnp.where(stays, value, rougher(self, value, share))
+        return replace(self, model=model), lams
+
+    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
+        return self.roughened(value, 0.35)
 
 
 @pytree
 class _SumCurve(BasisCurve):
     problem: AdditiveProblem
 
+    def __call__(self, x: Array, deriv: int) -> Array:
+        return super().__call__(x, deriv) + self.problem.offset(x)
+
     @property
     def coef(self) -> Array:
-        model, means = self.problem.model, self.problem.means()
-        intercept, stacks = self.theta[0], []
-        parts = zip(model.basis.stacks, model.basis.split(self.theta), model.basis.split(means), strict=True)
-        for stack, thetas, own in parts:
-            shifts = jnp.sum(own * thetas, axis=1) * stack.centred
-            intercept += jnp.sum(shifts)
-            stacks.append(jax.vmap(type(stack.basis).coefficients)(stack.basis, thetas.at[:, 0].set(-shifts)))
+        model, anchors = self.problem.model, self.problem.anchors()
+        basis, stacks = model.basis, []
+        for stack, thetas, own in zip(
+            basis.stacks, basis.split(self.theta), basis.split(anchors), strict=True
+        ):
+            thetas = thetas.at[:, 0].set(-jnp.sum(own * thetas, axis=1))
+            stacks.append(jax.vmap(type(stack.basis).coefficients)(stack.basis, thetas))
+        intercept = self.theta[0] + anchors @ self.theta
         return jnp.concatenate([intercept[None], *(stacks[stack][member] for stack, member in model.places)])
-
-
-@pytree
-class TermProblem(Problem):
-    """The curve, its variance and its rows are one term's, on its own columns. The rest is the whole's."""
-
-    whole: AdditiveProblem
-    stack: int = static()
-    member: Any  # an array, so that like terms share their compiled code
-
-    def _own(self) -> tuple[Basis, Array]:
-        """The term's basis, and the matrix from the whole model's unknowns to its own."""
-        whole, design = self.whole.model.basis, self.design
-        stack = whole.stacks[self.stack]
-        basis = take(stack.basis, self.member)
-        first = whole.starts[self.stack] + self.member * (basis.size - 1)
-        picks = jax.nn.one_hot(first + jnp.arange(basis.size - 1), whole.size)
-        if design.storage.complete:  # a pass over this term alone
-            means = basis.project(design.x, (design.weights > 0) / design.n)[1:]
-        else:
-            means = picks @ self.whole.means()
-        return basis, jnp.vstack([-(means * stack.centred) @ picks, picks])
-
-    def curve(self, value: Array) -> BasisCurve:
-        basis, matrix = self._own()
-        return BasisCurve(basis=basis, theta=matrix @ self.whole.theta(value))
-
-    def variance(self, value: Array, x: Array, deriv: int) -> Array:
-        basis, matrix = self._own()
-        return self.whole.with_covariance(lambda _, d, v: basis.squares(x, matrix @ d, v, deriv), value)
-
-    def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
-        basis, matrix = self._own()
-        return error_along(basis, matrix @ self.whole.sampling_root(value, factors))
-
-    def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        basis, matrix = self._own()
-        return self.whole.rows_of(value, basis.rows(x, deriv) @ matrix)
-
-    def curve_df(self, value: Array, total: Array) -> Array:
-        return jnp.sum(self._own()[1][1:] @ self.whole.unknown_dfs(value))
-
-    def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
-        # A weak term is often shrunk to a line, whose band would pinch where it crosses 0.
-        lams = rougher(self.whole, value, 0.03) if value.size else value
-        return replace(self, whole=self.whole.with_rougher_given()), lams
-
-    def totals(self, value: Array) -> Totals:
-        return self.whole.totals(value)
-
-    def fitted(self, value: Array) -> Array:
-        return self.whole.fitted(value)
-
-    def leverage(self, value: Array) -> Array:
-        return self.whole.leverage(value)
-
-    def df_limits(self) -> tuple[Array, Array]:
-        return self.whole.df_limits()
-
-    def log_span(self) -> tuple[Array, Array]:
-        return self.whole.log_span()
-
-    @property
-    def scan_plan(self) -> ScanPlan:
-        return self.whole.scan_plan

@@ -15,10 +15,16 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
-from jaxsmooth.engines.bases.basis import BasisCurve, correlated_gram
+from jaxsmooth.engines.bases.basis import correlated_gram
 from jaxsmooth.engines.penalized.misfit import misfits
 from jaxsmooth.engines.penalized.model import BasisProblem, Model, Use
-from jaxsmooth.engines.penalized.penalties import Penalties, follow_whitener, log_det_of, root_whitener
+from jaxsmooth.engines.penalized.penalties import (
+    Penalties,
+    Traces,
+    follow_whitener,
+    log_det_of,
+    root_whitener,
+)
 from jaxsmooth.engines.penalized.sums import Gram, Residuals, gram_root, residual_sums
 from jaxsmooth.seam import Design, ScanPlan, Totals
 from jaxsmooth.seam.problem import ROUGHER
@@ -87,7 +93,9 @@ class JointProblem(BasisProblem):
         fixed = self.frozen()
         free = fixed._free_whitener()
         free_log_det = log_det_of(with_derivatives(free, follow_whitener, free, self._free_gram()))
-        undetermined = flag(~fixed._is_regular(free, fixed._free_gram()), Status.UNDETERMINED)
+        undetermined = flag(
+            ~fixed._is_regular(jnp.diag(free), jnp.diag(fixed._free_gram())), Status.UNDETERMINED
+        )
         status = worst(self.status, flag(~jnp.all(self.model.given >= 0), Status.BAD_VALUE), undetermined)
         return replace(self, status=status, span=fixed._find_span(), free_log_det=free_log_det)
 
@@ -100,7 +108,7 @@ class JointProblem(BasisProblem):
         return self.model.penalties
 
     def _free_gram(self) -> Array:
-        free = self.model.free
+        free = self.model.free[: len(self.gram)]
         return jnp.where(free[:, None] & free[None], self.gram, jnp.eye(len(free)))
 
     def _free_whitener(self) -> Array:
@@ -109,9 +117,22 @@ class JointProblem(BasisProblem):
         free = self.model.free
         return root_whitener(self.sums.root * free[None], jnp.diag(~free * 1.0))
 
-    def _is_regular(self, whitener: Array, matrix: Array) -> Array:
+    def _is_regular(self, pivots: Array, diagonal: Array) -> Array:
         least = COLLINEAR if self.sums.root is None else COLLINEAR**2 * 100
-        return jnp.all(jnp.diag(whitener) ** 2 * jnp.diag(matrix) < 1 / least)
+        return jnp.all(pivots**2 * diagonal < 1 / least)
+
+    # A whitener S has SSᵀ = A⁻¹. These are all the ways in which its form matters.
+
+    def _pivots(self, whitener: Array) -> Array:
+        """The diagonal of a triangular S."""
+        return jnp.diag(whitener)
+
+    def _divide(self, whitener: Array, rows: Array) -> Array:
+        """rows @ A⁻¹."""
+        return rows @ whitener @ whitener.T
+
+    def _traces(self, lam: Array, whitener: Array) -> Traces:
+        return self.penalties.traces(lam, whitener)
 
     def collinearities(self) -> tuple[np.ndarray, np.ndarray]:
         """Combinations of free unknowns that vanish at the data, in units of their columns' sizes, and
@@ -124,7 +145,7 @@ class JointProblem(BasisProblem):
     def _find_span(self) -> Array:
         """The ends of each λ's range. df is linear in a small λ and in 1/λ for a large one, and the
         ratios between the diagonals of BᵀWB and P estimate those two slopes."""
-        information, weights = jnp.diag(self.gram)[None], self.penalties.diagonals()
+        information, weights = self.sums.diagonal[None], self.penalties.diagonals()
         acts = (weights > 0) & (information > 0)
         ratios = jnp.where(acts, information / weights, 1)
         total, inverse = (jnp.where(acts.any(1), jnp.sum(r, 1, where=acts), 1) for r in (ratios, 1 / ratios))
@@ -136,7 +157,7 @@ class JointProblem(BasisProblem):
 
     def _ridge(self) -> Array:
         """Just enough to keep collinear unknowns from growing huge, and idle ones at 0."""
-        sizes = jnp.diag(self.gram)
+        sizes = self.sums.diagonal
         return jnp.where(sizes > 0, _RIDGE * sizes, 1)
 
     def _rough_whitener(self) -> Array:
@@ -145,20 +166,24 @@ class JointProblem(BasisProblem):
 
     def respond(self, y: Array) -> Residuals:
         def step(sums: Residuals, whitener: Array) -> tuple[Array, Array]:
-            effects = jnp.nan_to_num(sums.products @ whitener)
-            return whitener @ effects, effects @ effects > (1 - 1e-4) * sums.squares
+            move = jnp.nan_to_num(self._divide(whitener, sums.products))
+            return move, move @ sums.products > (1 - 1e-4) * sums.squares
 
         # The free unknowns go first, so that a high baseline never leaks into weakly determined ones.
         fixed = self.frozen()
-        free = fixed._free_whitener() * fixed.model.free[None]
-        return self._refined(y, step, jnp.stack([free, fixed._rough_whitener()]))
+        free, rough = (
+            fixed._free_whitener() * fixed.model.free[None, : len(self.gram)],
+            fixed._rough_whitener(),
+        )
+        free = jnp.pad(free, [(0, length - len(free)) for length in rough.shape])
+        return self._refined(y, step, jnp.stack([free, rough]))
 
     def respond_to(self, gram: Gram, sums: Residuals) -> Residuals:
         return sums
 
     def _sums(self, y: Array, pilot: Array | None) -> Residuals:
         sums = residual_sums(self.basis, self.design, y, pilot)
-        return sums._replace(products=without(sums.products, jnp.diag(self.gram) == 0))
+        return sums._replace(products=without(sums.products, self.sums.diagonal == 0))
 
     def _all(self, value: Array) -> Array:
         return self.model.given.at[np.array(self.model.tuned, int)].set(value)
@@ -203,7 +228,7 @@ class JointProblem(BasisProblem):
         """θ, and its distance from the pilot. The pilot's free part may be huge, so it stays out of both."""
         pilot, products, _ = self.response
         held = jnp.where(self.model.free, 0, pilot)
-        rest = whitener @ ((products + self.sums.times(held)[0]) @ whitener)
+        rest = self._divide(whitener, products + self.sums.times(held)[0])
         return (pilot - held) + rest, rest - held
 
     def theta(self, value: Array) -> Array:
@@ -225,7 +250,8 @@ class JointProblem(BasisProblem):
         theta, step = self._solve(whitener)
         rss = jnp.maximum(squares - 2 * step @ products + self.sums.times(step)[1], 0)
         penalty = theta @ self.penalties.times(lam, theta[:, None])[:, 0]
-        log_det = log_det_of(whitener) - self.penalties.log_det(lam) - self.free_log_det
+        log_det = -2 * jnp.sum(jnp.log(jnp.abs(self._pivots(whitener))))
+        log_det = log_det - self.penalties.log_det(lam) - self.free_log_det
         return Totals(rss, jnp.sum(1 - self._shrinkage(lam, whitener)), rss + penalty, log_det)
 
     def totals(self, value: Array) -> Totals:
@@ -245,10 +271,10 @@ class JointProblem(BasisProblem):
     @jax.jit  # traced once for a search and a band
     def _expansion(self, lam: Array) -> Expansion:
         whitener = self._factor(lam)
-        traces, own = self.penalties.traces(lam, whitener), self.penalties.own_traces(lam)
+        traces, own = self._traces(lam, whitener), self.penalties.own_traces(lam)
         theta, _ = self._solve(whitener)
         pulls = self.penalties.each(lam, theta)
-        moves = pulls @ whitener @ whitener.T  # how θ falls as each λ grows
+        moves = self._divide(whitener, pulls)  # how θ falls as each λ grows
         overlap = moves @ pulls.T
         # movesᵢ Pⱼ movesₖ
         triple = jnp.einsum("ijk,lk->ijl", jax.vmap(self.penalties.each, (None, 0))(lam, moves), moves)
@@ -269,33 +295,33 @@ class JointProblem(BasisProblem):
     def _penalty_times(self, value: Array, thetas: Array) -> Array:
         return self.penalties.times(self.lams(value), thetas)
 
-    def with_rougher_given(self) -> Self:
-        return replace(self, model=replace(self.model, given=ROUGHER * self.model.given))
-
     def debiased(self, value: Array, deriv: int) -> tuple[Self, Array]:
-        return self.with_rougher_given(), super().debiased(value, deriv)[1]
+        model = replace(self.model, given=ROUGHER * self.model.given)
+        return replace(self, model=model), super().debiased(value, deriv)[1]
 
     def with_covariance(self, use: Use, value: Array, *arrays: Array, at_data: bool = False) -> Array:
-        whitener = without(self.exact_whitener(value), (at_data & (jnp.diag(self.gram) == 0))[:, None])
-        return use(self, whitener, jnp.ones(len(whitener)), *arrays)
+        whitener = without(self.exact_whitener(value), (at_data & self._idle())[:, None])
+        return use(self, whitener, jnp.ones(whitener.shape[1]), *arrays)
 
-    def _informed(self, matrix: Array) -> Array:
+    def _idle(self) -> Array:
+        """The unknowns whose columns hold only rounding error at the data."""
+        return self.sums.diagonal == 0
+
+    def _informed(self, sums: Any) -> Any:
         """Another BᵀWB of the same rows, with the same exact zeros."""
-        informed = jnp.diag(self.gram) > 0
-        return without(matrix, ~jnp.outer(informed, informed))
+        return sums.informed(jnp.diag(self.gram) > 0)
 
     def reweighted(self, design: Design) -> "JointProblem":
-        gram = self.model.gram(design)
-        gram = gram._replace(matrix=self._informed(gram.matrix))
+        gram = self._informed(self.model.gram(design))
         return self.model.problem(design, gram, smoother=self.smoother, status=self.status)
 
     def correlated(self, design: Design) -> Self:
-        matrix = self._informed(correlated_gram(self.basis, design, jnp.eye(self.basis.size)))
+        matrix = self._informed(Gram(correlated_gram(self.basis, design, jnp.eye(self.basis.size)))).matrix
         root = None if self.sums.root is None else gram_root(stop_gradient(matrix))
         return replace(self, design=design, sums=Gram(matrix, root))
 
     def df_limits(self) -> tuple[Array, Array]:
-        most = jnp.minimum(jnp.sum(jnp.diag(self.gram) > 0), self.design.level_count)
+        most = jnp.minimum(jnp.sum(self.sums.diagonal > 0), self.design.level_count)
         return jnp.sum(self.model.free * 1.0), most * 1.0
 
     def log_span(self) -> tuple[Array, Array]:
@@ -310,15 +336,16 @@ class JointProblem(BasisProblem):
     def objection(self, value: Array) -> Array:
         fixed = self.frozen()
         lam = fixed.lams(stop_gradient(value))
-        regular = fixed._is_regular(fixed._factor(lam), fixed.gram + fixed.penalties.matrix(lam))
+        diagonal = fixed.sums.diagonal + lam @ fixed.penalties.diagonals()
+        regular = fixed._is_regular(fixed._pivots(fixed._factor(lam)), diagonal)
         return flag(~regular, Status.UNDETERMINED)
 
     def misfits(self) -> Array | None:
         whitener = self._rough_whitener()
-        theta = self.response.pilot + whitener @ (self.response.products @ whitener)
+        theta = self.response.pilot + self._divide(whitener, self.response.products)
         df = jnp.sum(1 - self._ridge() * jnp.sum(whitener**2, axis=1))
         held = jnp.where(self.model.free, 0, theta)
-        return misfits(self, BasisCurve(basis=self.basis, theta=theta), df, self.sums.times(held)[1])
+        return misfits(self, self.curve_of(theta), df, self.sums.times(held)[1])
 
     def explain(self, status: Status) -> str:
         return self.model.explain(self, status)

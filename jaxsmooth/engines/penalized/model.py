@@ -117,7 +117,20 @@ class BasisProblem(Problem):
         return self.model.problem(design, None, smoother=self.smoother, status=self.status)
 
     def curve(self, value: Array) -> BasisCurve:
-        return BasisCurve(basis=self.basis, theta=self.theta(value))
+        return self.curve_of(self.theta(value))
+
+    def curve_of(self, theta: Array) -> BasisCurve:
+        return BasisCurve(basis=self.basis, theta=theta)
+
+    def covariance(self, value: Array) -> Array:
+        """That of the curve's `coef`, at σ² = 1."""
+        return self.covariance_of(lambda theta: self.curve_of(theta).coef, value)
+
+    def covariance_of(self, coefficients: Callable[[Array], Array], value: Array) -> Array:
+        """That of a linear function of θ."""
+        inverse = self.with_covariance(lambda _, d, variances: (d * variances[None]) @ d.T, value)
+        apply = jax.vmap(coefficients, 1, 0)
+        return apply(apply(inverse))
 
     def leverage(self, value: Array) -> Array:
         return self.with_covariance(_hat_diagonal, value, at_data=True)
@@ -145,12 +158,20 @@ class BasisProblem(Problem):
             )  # needs no rows
             if factors is not None:
                 filling += self.basis.gram(replace(design, weights=design.weights * (factors - 1)), whitener)
-            return whitener @ _square_root(filling)
+            return whitener @ square_root(filling)
 
         return self.with_covariance(root, value, value, factors, at_data=True)
 
     def sampling_error(self, value: Array, factors: Array | None) -> SamplingError:
-        return error_along(self.basis, self.sampling_root(value, factors))
+        root = self.sampling_root(value, factors)
+        return SamplingError(
+            lambda x, deriv: self.basis.squares(x, root, jnp.ones(root.shape[1]), deriv),
+            lambda key, x, deriv: self.basis.evaluate(x, self.draw_along(root, key), deriv),
+        )
+
+    def draw_along(self, root: Array, key: Array) -> Array:
+        """Unknowns whose covariance has this root."""
+        return root @ jax.random.normal(key, root.shape[1:])
 
     def rows_of(self, value: Array, functionals: Array) -> Array:
         """The rows l with lᵀy = functionals @ θ, which are those of functionals (BᵀWB + P)⁻¹BᵀW."""
@@ -165,16 +186,7 @@ class BasisProblem(Problem):
         return self.rows_of(value, self.basis.rows(x, deriv))
 
 
-def error_along(basis: Basis, root: Array) -> SamplingError:
-    """The error of a curve whose unknowns have the covariance root @ root.T."""
-    size = root.shape[1]
-    return SamplingError(
-        lambda x, deriv: basis.squares(x, root, jnp.ones(size), deriv),
-        lambda key, x, deriv: basis.evaluate(x, root @ jax.random.normal(key, (size,)), deriv),
-    )
-
-
-def _square_root(matrix: Array) -> Array:
+def square_root(matrix: Array) -> Array:
     """The symmetric one, with its first derivative, for eigenvalues from 0 to about 1."""
     values, vectors = linalg.eigh(matrix)
     roots, change = (
@@ -191,7 +203,7 @@ def _hat_diagonal(problem: BasisProblem, directions: Array, variances: Array) ->
         return design.weights * own
 
     def covariance(pair: Array) -> Array:
-        return jnp.prod(basis.rows(pair, 0) @ directions, axis=0) @ variances
+        return jnp.prod(basis.images(pair, directions, 0), axis=0) @ variances
 
     pairs = jnp.stack([design.x, design.x[design.correlation.previous]], axis=1)
-    return design.correlation.leverage(own, map_blocks(covariance, pairs, block_length(8 * len(directions))))
+    return design.correlation.leverage(own, map_blocks(covariance, pairs, block_length(8 * len(variances))))

@@ -9,6 +9,7 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import block_diag
 
 from jaxsmooth import linalg
+from jaxsmooth.engines.bases.varying import on_diagonal
 from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.trees import pytree
 
@@ -82,9 +83,9 @@ class Penalties(ABC):
     def _change(self, lam: Array) -> Array:
         blocks, start = [], 0
         for change in self.changes:
-            count, each, size, _ = change.shape
+            count, each = change.shape[:2]
             weighted = jnp.einsum("bj,bjkl->bkl", lam[start:][: count * each].reshape(count, each), change)
-            blocks.append(jnp.einsum("ab,bkl->akbl", jnp.eye(count), weighted).reshape(count * size, -1))
+            blocks.append(on_diagonal(weighted))
             start += count * each
         matrix = block_diag(*blocks)
         return jnp.pad(matrix, (len(self.free) - len(matrix), 0))

@@ -10,7 +10,7 @@ from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import Basis
 from jaxsmooth.seam import Design
 from jaxsmooth.support.derivatives import with_derivatives
-from jaxsmooth.support.numerics import EPS
+from jaxsmooth.support.numerics import EPS, without
 
 
 class Gram(NamedTuple):
@@ -19,6 +19,10 @@ class Gram(NamedTuple):
     matrix: Array  # BᵀWB
     root: Array | None = None  # a fixed F with FᵀF = BᵀWB, for a basis whose columns may be nearly collinear
     columns: Array | None = None  # Bᵀ1, by which an additive model centres its terms once the rows are gone
+
+    @property
+    def diagonal(self) -> Array:
+        return jnp.diag(self.matrix)
 
     def times(self, theta: Array) -> tuple[Array, Array]:
         """Gθ and θᵀGθ. Through the root they stay accurate for a large θ that the rows hardly see."""
@@ -30,6 +34,13 @@ class Gram(NamedTuple):
             return plain(self.matrix, theta)
         image = self.root @ theta
         return with_derivatives((image @ self.root, image @ image), plain, self.matrix, theta)
+
+    def product(self, thetas: Array) -> Array:
+        return self.matrix @ thetas
+
+    def informed(self, informed: Array) -> "Gram":
+        """With exact zeros for the other unknowns."""
+        return self._replace(matrix=without(self.matrix, ~jnp.outer(informed, informed)))
 
 
 def rooted_gram(basis: Basis, design: Design) -> Gram:

@@ -1,6 +1,8 @@
 """What the figures share: axes, users' text, dates and crowds of points."""
 
-from typing import Any
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,35 @@ from jaxsmooth.support.optional import load
 
 plt = load("matplotlib.pyplot", extra="plot")
 CROWD = 5000  # more points than this are drawn as pixels
+_OF_CONTOURS = ("cmap", "levels", "norm", "vmin", "vmax")
+
+
+class Options(NamedTuple):
+    """Those of `Fit.plot`."""
+
+    deriv: Any = 0
+    level: float = 0.95
+    kind: str | None = "pointwise"
+    residuals: bool = True
+    rug: bool = False
+    style: Mapping[str, Any] = MappingProxyType({})
+
+    def line(self, index: int, **defaults: Any) -> dict[str, Any]:
+        """The style of one of the lines in a panel."""
+        own = {
+            k: v[index % len(v)] if isinstance(v, list) else v
+            for k, v in self.style.items()
+            if k not in _OF_CONTOURS
+        }
+        return (
+            {"linewidth": 1.8}
+            | defaults
+            | load("matplotlib.cbook", extra="plot").normalize_kwargs(own, plt.Line2D)
+        )
+
+    @property
+    def contours(self) -> dict[str, Any]:
+        return {name: value for name, value in self.style.items() if name in _OF_CONTOURS}
 
 
 def one_axes(ax: Any) -> Any:
@@ -59,3 +90,9 @@ def scatter(ax: Any, x: Any, y: Any, **style: Any) -> None:
     crowded = len(x) > CROWD
     style = {"color": "0.7" if crowded else "0.5", "markersize": 5 if len(x) <= 500 else 3} | style
     ax.plot(x, y, "," if crowded else ".", markeredgewidth=0, rasterized=crowded, zorder=0.9, **style)
+
+
+def rug(ax: Any, x: np.ndarray, colour: Any) -> None:
+    x = np.unique(x)
+    style = {"color": colour, "markersize": 12, "markeredgewidth": 0.6, "rasterized": len(x) > CROWD}
+    ax.plot(x, np.zeros(len(x)), "|", transform=ax.get_xaxis_transform(), **style)

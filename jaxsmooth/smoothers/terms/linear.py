@@ -1,7 +1,6 @@
 """A straight line as a term."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,26 +11,18 @@ from jaxsmooth.engines.bases.basis import Variable
 from jaxsmooth.engines.bases.pieces import Pieces
 from jaxsmooth.engines.bases.products import Spline
 from jaxsmooth.seam import Design
-from jaxsmooth.smoothers.terms.term import Block, Term
+from jaxsmooth.smoothers.terms.term import Block, Unpenalized
 from jaxsmooth.status import Status, flag
 from jaxsmooth.trees import pytree
 
 
 @pytree
-class Linear(Term):
+class Linear(Unpenalized):
     """A term of `Additive` that is a straight line, with no penalty. Its one coefficient is the slope."""
 
-    lam: ClassVar[None] = None
-    lams: ClassVar[list] = []
     size: ClassVar[int] = 2
     max_deriv: ClassVar[int] = 1
     has_fixed_basis: ClassVar[bool] = True
-
-    def with_lams(self, lams: Iterator[Any]) -> Self:
-        return self
-
-    def with_value(self, value: Any) -> Self:
-        return self
 
     def block(self, design: Design) -> Block:
         line = _Line.between(design.levels[0], design.levels[design.level_count - 1])
@@ -46,8 +37,7 @@ class Linear(Term):
     def _centred(self, line: Pieces, sums: Array) -> Block:
         """Uncentred, a far x would make the line nearly collinear with the intercept."""
         basis = Spline(pieces=line, directions=jnp.eye(2).at[0, 1].set(-stop_gradient(sums[1] / sums[0])))
-        no_penalty = jnp.zeros((0, 2)), jnp.zeros((0, 2, 2))
-        return Block(self, flag(False, Status.OK), basis, jnp.eye(2), jnp.ones(2, bool), *no_penalty)
+        return self._block(basis, jnp.eye(2))
 
 
 @pytree

@@ -5,10 +5,12 @@ from functools import reduce
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.engines.bases.products import Product
+from jaxsmooth.engines.bases.products import Product, Spline
+from jaxsmooth.engines.bases.varying import Subset, centring
 from jaxsmooth.engines.penalized.additive import name_constant_columns
 from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
 from jaxsmooth.engines.penalized.model import Placed
@@ -75,6 +77,9 @@ class Tensor(Composite, Term):
     def penalizes_constant(self) -> bool:
         return any(margin.penalizes_constant for margin in self.margins)
 
+    def describe(self, names: list[str]) -> str:
+        return f"te({', '.join(names)})"
+
     def prepare(self, design: Design) -> Problem:
         block = self.block(design)
         return self._placed(block).problem(design, Gram(block.gram))
@@ -109,6 +114,39 @@ class Tensor(Composite, Term):
             weights=stop_gradient(jnp.stack([reduce(jnp.kron, map(jnp.diag, row)) for row in factors])),
             changes=penalties - stop_gradient(penalties),
         )
+
+
+@pytree
+class Interaction(Tensor):
+    """A term of `Additive`: a `Tensor` without its main effects, which then need terms of their own.
+
+    It holds the products of the margins' functions, each less its mean over the data. Its penalty is the
+    `Tensor`'s, for the surface less its averages along each variable.
+    """
+
+    centred: ClassVar[bool] = False
+    has_fixed_basis: ClassVar[bool] = False
+    fixed_block, fixed_model, prepare = Term.fixed_block, Term.fixed_model, Term.prepare
+
+    @property
+    def size(self) -> int:
+        return 1 + math.prod(margin.size - 1 for margin in self.margins)
+
+    def describe(self, names: list[str]) -> str:
+        return f"ti({', '.join(names)})"
+
+    def block(self, design: Design) -> Block:
+        def margin(j: int) -> Block:
+            block = self.margins[j].integrated_block(design.of_columns(j))
+            means = block.basis.project(design.x[:, j], (design.weights > 0) / design.n)
+            return block._replace(basis=Spline.along(block.basis, centring(means)))
+
+        whole = self._product([margin(j) for j in range(self.width)])
+        varies = np.indices([margin.size for margin in self.margins]).all(axis=0)
+        kept = np.append(0, np.flatnonzero(varies))
+        basis = Subset(whole=whole.basis, kept=tuple(kept.tolist()))
+        parts = whole.free[kept], whole.weights[:, kept], whole.changes[:, kept[:, None], kept[None]]
+        return Block(whole.smoother, whole.status, basis, basis.own_gram(design), *parts)
 
 
 @pytree

@@ -1,0 +1,78 @@
+"""The x of a formula's model, from a frame."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from jaxsmooth.inputs.dates import is_pandas
+from jaxsmooth.inputs.formulas.expressions import columns_of, read_table
+from jaxsmooth.inputs.formulas.parts import Coded, Part
+from jaxsmooth.support.checks import require_result_size
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoder:
+    text: str
+    parts: tuple[tuple[Part, tuple[int, ...]], ...]  # each with its columns of x. Offsets come last, and add
+    width: int
+    data: Any  # the fit's own rows, in the columns that it uses
+    offsets: int = 0  # how many of the parts
+    is_term: bool = False
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for part, _ in self.parts for name in part.columns))
+
+    def of_term(self, index: int) -> Self:
+        part, places = self.parts[index]
+        parts = ((part, tuple(range(len(places)))),)
+        return replace(self, parts=parts, width=len(places), offsets=0, is_term=True)
+
+    def without(self, indices: set[int]) -> Self:
+        """It leaves those parts' columns at 0, and so needs no data for them."""
+        parts = tuple(part for j, part in enumerate(self.parts) if j not in indices)
+        offsets = sum(j >= len(self.parts) - self.offsets for j in indices)
+        return replace(self, parts=parts, offsets=self.offsets - offsets)
+
+    def encode(self, table: Any, strict: bool = True) -> np.ndarray:
+        """Unless `strict`, a level that the fit lacks gives NaN, and infinite values pass."""
+        require_result_size(
+            "Use fewer rows, or re() for a factor of many levels.", rows=len(table), columns=self.width
+        )
+        x = np.zeros((len(table), self.width))
+        for j, (part, places) in enumerate(self.parts):
+            own = part.encode(table, strict)
+            if strict:
+                refuse_infinite(own, [variable.name for variable in part.variables])
+            x[:, places] = own + x[:, places] if j >= len(self.parts) - self.offsets else own
+        return x
+
+    def table(self, values: Any, name: str) -> tuple[Any, tuple[int, ...]] | None:
+        """New points as a frame, and their shape. It is None for a smooth term's own variables."""
+        if is_pandas(values, "Series") and set(self.columns) <= set(map(str, values.index[:1000])):
+            return read_table(columns_of(dict(values)) or {}, self.columns, name), ()
+        if (columns := columns_of(values)) is not None:
+            table = read_table(columns, self.columns or list(columns)[:1], name)
+            return table, (len(table),)
+        if self.is_term and not isinstance(self.parts[0][0], Coded):
+            return None
+        if len(self.columns) != 1:
+            raise TypeError(f"`{name}` must be a frame or a dictionary, with the columns {self.columns}.")
+        flat = values if np.ndim(values) == 1 else np.ravel(values)
+        return read_table({self.columns[0]: flat}, self.columns, name), np.shape(values)
+
+    def read(self, values: Any, name: str) -> np.ndarray | None:
+        if (found := self.table(values, name)) is None:
+            return None
+        x = self.encode(found[0]).reshape(*found[1], self.width)
+        return (
+            x[..., 0] if self.is_term and self.width == 1 and not isinstance(self.parts[0][0], Coded) else x
+        )
+
+
+def refuse_infinite(columns: np.ndarray, names: list) -> None:
+    if np.isinf(columns).any():
+        row, j = np.argwhere(np.isinf(columns))[0]
+        raise ValueError(f"{names[j]} is {columns[row, j]} in row {row}. Drop the row, or set it to NaN.")

@@ -1,0 +1,149 @@
+"""How each term of a formula makes its columns of x, from the rows of the fit or from new ones."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxsmooth.inputs.dates import find_times, to_days
+from jaxsmooth.inputs.factors import find_levels, is_factor, to_codes
+from jaxsmooth.inputs.formulas.expressions import Expression, formulaic
+from jaxsmooth.inputs.frames import read_column, require_kind
+from jaxsmooth.inputs.labels import Variable
+from jaxsmooth.smoothers.modelled import Coding
+from jaxsmooth.support.checks import require_basis_size
+
+
+class Source(NamedTuple):
+    """A variable, and the expression that gives it."""
+
+    expression: Expression
+    variable: Variable
+
+    @classmethod
+    def of(cls, expression: Expression, table: Any, coding: Coding | None = None) -> Self:
+        """With a `coding`, it may be a factor."""
+        name, values = expression.text, expression(table)
+        if coding is not None and name.startswith("C("):  # formulaic's mark of a factor
+            coding = coding._replace(may_be_number=False)
+        if coding is not None and (variable := find_levels(values, Variable(name), coding, name)).levels:
+            return cls(expression, variable)
+        if is_factor(values) and values.dtype.kind != "b":
+            raise TypeError(
+                f"{name} holds text or categories, where the formula needs numbers. Convert it with "
+                f"pandas.to_numeric or pandas.to_datetime, or use it as a factor: alone, in re() or as `by`."
+            )
+        return cls(expression, replace(read_column(values, name, exact=True)[1], name=name))
+
+    def read(self, table: Any, strict: bool = True) -> np.ndarray:
+        name, values = self.expression.text, self.expression(table)
+        if self.variable.levels is not None:
+            return to_codes(values, self.variable, name, strict)
+        array, variable = read_column(values, name, exact=False)
+        require_kind(array, variable, self.variable, name)
+        return array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A term whose columns are its variables."""
+
+    sources: tuple[Source, ...]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of the frame that it reads."""
+        return list(dict.fromkeys(name for source in self.sources for name in source.expression.columns))
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those of x that it makes."""
+        return [source.variable for source in self.sources]
+
+    def encode(self, table: Any, strict: bool) -> np.ndarray:
+        return np.stack([source.read(table, strict) for source in self.sources], axis=1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coded(Part):
+    """A term with no penalty, whose columns formulaic makes. Its sources check the rows, and serve a plot."""
+
+    spec: Any
+    factors: tuple[Expression, ...]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for factor in self.factors for name in factor.columns))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [Variable(name) for name in self.spec.column_names]
+
+    def encode(self, table: Any, strict: bool) -> np.ndarray:
+        known = ~np.isnan(super().encode(table, strict)).any(axis=1)
+        matrix = np.full((len(table), len(self.spec.column_names)), np.nan)
+        if known.any():
+            rows, context = _for_formulaic(table if known.all() else table[known], self.factors)
+            matrix[known] = self.spec.get_model_matrix(rows, context=context)
+        return matrix
+
+
+def _for_formulaic(table: Any, factors: Any) -> tuple[Any, dict]:
+    """The frame with booleans as factors and dates as days, where they stand alone, and the context."""
+    table = table[list(dict.fromkeys(name for factor in factors for name in factor.columns))].reset_index(
+        drop=True
+    )
+    for name, column in table.items():
+        is_bare = any(factor.text == name for factor in factors)
+        if is_factor(column) and (is_bare or column.dtype.kind != "b"):
+            table[name] = column.astype("category").cat.remove_unused_categories()
+        elif (times := find_times(column, name)) is not None:
+            table[_in_days(name)] = to_days(times)[0]
+        elif is_bare:
+            table[name] = read_column(column, name, exact=False)[0]
+    return table, {key: value for factor in factors for key, value in factor.context.items()}
+
+
+def _in_days(name: str) -> str:
+    return f"{name} (days)"
+
+
+def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any) -> list[Coded]:
+    """The parts of all the unpenalised terms. They are coded together, so that none repeats another."""
+    types = formulaic("parser.types")
+    rows, context = _for_formulaic(table, expressions.values())
+
+    def dated(factor: Any) -> Any:
+        is_date = factor.expr in table and find_times(table[factor.expr], factor.expr) is not None
+        return types.Factor(_in_days(factor.expr), eval_method="lookup") if is_date else factor
+
+    for name, expression in expressions.items():
+        if name.startswith("C(") or (name in rows and is_factor(rows[name])):
+            count = expression(table).nunique()
+            if count < 2:
+                raise ValueError(
+                    f"{name} has one level in the rows that the fit uses. Drop it from the formula."
+                )
+            require_basis_size(
+                count, f"{name} has that many levels. Use re({name}), or convert it to numbers."
+            )
+    intercept = types.Term([types.Factor("1", eval_method="literal")])
+    coded = [types.Term(map(dated, term.factors)) for term in terms]
+    formula = formulaic().Formula([intercept, *coded])
+    spec = formula.get_model_matrix(rows, context=context, output="numpy", na_action="ignore").model_spec
+    kinds = {name: kind.value for name, (kind, _) in spec.encoder_state.items()}
+
+    def sources(name: str) -> list[Source]:
+        expression = expressions[name]
+        if kinds.get(name) == "categorical":
+            return [Source.of(expression, table, Coding(None))]
+        raw = (Expression(column, (column,)) for column in expression.columns)
+        return [Source.of(own, table, Coding(None, may_be_number=True)) for own in raw]
+
+    parts = []
+    for term, own in zip(terms, coded, strict=True):
+        names = [factor.expr for factor in term.factors if factor.expr in expressions]
+        found = {source.expression.text: source for name in names for source in sources(name)}
+        parts.append(Coded(tuple(found.values()), spec.subset([own]), tuple(map(expressions.get, names))))  # type: ignore[arg-type]
+    return parts

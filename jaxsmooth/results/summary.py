@@ -1,0 +1,159 @@
+"""The tables of an additive fit."""
+
+import dataclasses
+import html
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsmooth.engines.penalized.additive import AdditiveProblem
+from jaxsmooth.inference.significance import Estimates, Tests
+from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.tables import new_table
+from jaxsmooth.results.terms import additive_problem, term_labels
+from jaxsmooth.results.text import notes
+from jaxsmooth.smoothers.terms.by import By
+from jaxsmooth.smoothers.terms.random import Random
+from jaxsmooth.status import Status
+from jaxsmooth.support.text import readable
+
+_TITLES = {
+    "coefficients": "Coefficients",
+    "factors": "Joint tests",
+    "smooths": "Smooth and random terms",
+    "variances": "Variance components",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Summary:
+    """What `fit.summary()` returns. It prints as text or HTML, and its tables are pandas frames.
+
+    Attributes:
+        coefficients: `estimate`, `se`, `statistic` (t) and `p`, for the intercept and the unpenalised terms.
+        factors: `df`, `statistic` (F) and `p`, for each factor, interaction or other term of several
+            coefficients, all of them together.
+        smooths: `df`, `statistic` (F) and `p`, for each penalised term, and each level of a `by`.
+        variances: `sd` and `variance`, of each random term and of the residuals at weight 1.
+        r2: The share of the sum of squares about the mean that the model explains, random effects included.
+        adjusted_r2: 1 − (1 − R²)(n − 1)/(n − df).
+        aic: `fit.aic`.
+        n: The rows that the fit uses.
+        left_out: The other rows, which have a missing value or weight 0.
+        title: The model.
+        lines: The text under the tables.
+    """
+
+    coefficients: Any
+    factors: Any
+    smooths: Any
+    variances: Any
+    r2: float
+    adjusted_r2: float
+    aic: float
+    n: int
+    left_out: int
+    title: str
+    lines: list[str]
+
+    def _tables(self) -> Iterator[tuple[str, Any]]:
+        for name, title in _TITLES.items():
+            if len(table := getattr(self, name)) > (name == "variances"):
+                yield title, table.rename_axis(None)
+
+    def __repr__(self) -> str:
+        tables = [f"{title}\n{table.to_string(**_FORMATS)}" for title, table in self._tables()]
+        return "\n\n".join([self.title, *tables, "\n".join(self.lines)])
+
+    def _repr_html_(self) -> str:
+        """The class keeps MathJax from reading a $ in a label."""
+        tables = [f"<p><b>{title}</b></p>{table.to_html(**_FORMATS)}" for title, table in self._tables()]
+        title, lines = html.escape(self.title), "<br>".join(map(html.escape, self.lines))
+        body = f"<p><code>{title}</code></p>{''.join(tables)}<p>{lines}</p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+_FORMATS = {"float_format": readable, "formatters": {"p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.2g}"}}
+
+
+def _solution(problem: AdditiveProblem, value: Array) -> tuple:
+    """The arrays of `Estimates`, and the sum of squares about the mean."""
+    lam, whitener, pilot = problem.lams(value), problem.exact_whitener(value), problem.response.pilot
+    _, products, squares = problem.response.about(pilot.at[1:].set(0), problem.sums)
+    penalties, total = (
+        lam[:, None] * problem.penalties.diagonals(),
+        squares - products[0] ** 2 / problem.gram[0, 0],
+    )
+    dfs = 1 - problem._shrinkage(lam, whitener)
+    return problem._solve(whitener)[0], whitener, penalties, problem.anchors(), dfs, total
+
+
+def summarize(fit: Fit) -> Summary:
+    problem = additive_problem(fit, "summary")
+    fit._require_single("summary")
+    if is_traced(fit):
+        raise TypeError(
+            "`summary` makes tables, which a transformation cannot. Return the fit, and call it then."
+        )
+    if np.isnan(fit.choice.value).any():
+        raise ValueError(f"This fit failed, so it has no summary. {Status(int(fit.status)).message}")
+    (theta, whitener, penalties, anchors, dfs, total), spread, sums = jax.device_get(
+        (fit._read(_solution), fit._required_spread(), problem.sums)
+    )
+    estimates = Estimates(theta, whitener, sums, penalties, anchors, dfs, spread.sigma2, spread.freedom)
+    model, n = problem.model, int(fit.n)
+    tuned = np.isin(np.arange(len(penalties)), model.tuned)
+    with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
+        tables = _tables(fit, Tests(estimates, np.array(model.random, bool), tuned))
+        r2 = float(1 - spread.rss / total)
+        adjusted = float(1 - (1 - r2) * (problem.n - 1) / (problem.n - spread.df))
+    left_out, aic = max(fit.layout.size - n, 0), float(fit.aic)
+    rows = f"n = {n:,}" + f" ({left_out:,} more left out, with a missing value or weight 0)" * bool(left_out)
+    lines = [
+        f"{rows}, df {readable(spread.df)}, σ̂ {readable(spread.sigma2**0.5)}"
+        + f", λ {fit.method}" * bool(len(tuned)),
+        f"R² {r2:.3f}, adjusted {adjusted:.3f}, AIC {aic:,.1f}",
+    ]
+    title = str(fit.labels) or "Additive fit"
+    return Summary(*tables, r2, adjusted, aic, n, left_out, title, lines + notes(fit))
+
+
+def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:
+    problem: Any = fit.problem
+    model, identity = problem.model, np.eye(tests.size)
+    coefficients, factors, smooths, variances = [], [], [], []
+
+    def add_coefficient(name: str, combination: np.ndarray) -> None:
+        (estimate,), ((variance,),), test, _ = tests.wald(combination[None])
+        coefficients.append((name, estimate, variance**0.5, estimate / variance**0.5, test.p))
+
+    add_coefficient("Intercept", identity[0] + tests.anchors[: tests.size])
+    for j, (term, label) in enumerate(zip(problem.smoother.terms, term_labels(fit), strict=False)):
+        own = model.unknowns(j)
+        if not term.lams:
+            for name, row in zip(label.coefficients, identity[own], strict=True):
+                add_coefficient(name, row)
+            if len(label.coefficients) > 1 or label.coefficients[0].endswith("]"):
+                factors.append((label.name, len(label.coefficients), *tests.wald(identity[own])[2]))
+            continue
+        names = [label.name]
+        if isinstance(term, By) and term.levels:
+            levels = fit.labels.variable(model.columns(j)[-1]).levels or range(term.levels)
+            names = [f"{label.name}[{level}]" for level in levels]
+        ends = np.linspace(own.start, own.stop, len(names) + 1).round().astype(int)
+        for name, part in zip(names, map(slice, ends, ends[1:]), strict=True):
+            test = tests.smooth if np.any(tests.penalty[part] == 0) else tests.variance
+            smooths.append((name, np.sum(tests.dfs[part]), *test(part)))
+        if isinstance(term, Random):
+            variances.append((label.name, tests.sigma2 / tests.penalty[own.start]))
+    variances.append(("Residual", tests.sigma2))
+    return (
+        new_table(coefficients, ["estimate", "se", "statistic", "p"], "term"),
+        new_table(factors, ["df", "statistic", "p"], "term"),
+        new_table(smooths, ["df", "statistic", "p"], "term"),
+        new_table([(name, own**0.5, own) for name, own in variances], ["sd", "variance"], "term"),
+    )
