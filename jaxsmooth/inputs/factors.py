@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsmooth.inputs.arrays import as_floats, is_opaque, namespace
-from jaxsmooth.inputs.dates import is_missing, is_pandas
+from jaxsmooth.inputs.dates import is_missing, is_pandas, is_time
 from jaxsmooth.inputs.groups import label_key, read_labels
 from jaxsmooth.inputs.labels import Variable
 from jaxsmooth.smoothers.modelled import Coding
@@ -58,6 +58,14 @@ def find_levels(column: Any, variable: Variable, coding: Coding, name: str) -> V
     return replace(variable, levels=tuple(levels), is_open=coding.is_open)
 
 
+def _places(labels: list, levels: tuple, unseen: float) -> Any:
+    if tuple(labels) == levels:
+        return np.arange(len(levels))
+    keys = (map(label_key, own) if is_time(levels[0]) else own for own in (levels, labels))
+    index = {key: code for code, key in enumerate(next(keys))}
+    return [index.get(key, unseen) for key in next(keys)]
+
+
 def to_codes(column: Any, variable: Variable, name: str, strict: bool = True) -> Any:
     """A label that a closed factor lacks raises, or gives NaN if that is not `strict` or cannot be seen."""
     levels, unseen = variable.levels or (), NEW_LEVEL if variable.is_open else np.nan
@@ -67,8 +75,7 @@ def to_codes(column: Any, variable: Variable, name: str, strict: bool = True) ->
         return xp.where(xp.asarray(known)[codes] == column, codes, xp.where(xp.isnan(column), np.nan, unseen))
     shape = np.shape(column)
     labels, rows = _distinct(column if len(shape) == 1 else np.ravel(column), name)
-    index = {label_key(level): code for code, level in enumerate(levels)}
-    codes = np.array([*(index.get(label_key(label), unseen) for label in labels), np.nan])
+    codes = np.append(_places(labels, levels, unseen), np.nan)
     if strict and np.isnan(codes[:-1]).any():
         label = labels[np.argmax(np.isnan(codes))]
         raise ValueError(

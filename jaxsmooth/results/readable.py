@@ -6,7 +6,16 @@ from jaxsmooth.support.optional import load
 from jaxsmooth.support.text import readable
 
 pandas = load("pandas", extra="pandas")
-_OPTIONS = "display.float_format", readable, "display.max_colwidth", None
+_OPTIONS = (
+    "display.float_format",
+    readable,
+    "display.max_colwidth",
+    None,
+    "display.max_columns",
+    20,
+    "display.width",
+    160,
+)
 
 
 class Table(pandas.DataFrame):  # type: ignore[name-defined]

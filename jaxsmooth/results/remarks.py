@@ -1,11 +1,12 @@
 """What a summary says of residuals that do not look as the fit assumed."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxsmooth.errors import evidence
 from jaxsmooth.inputs.arrays import is_opaque
+from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.support.text import in_curves, value_range
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _correlation(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list
     order = np.argsort(x, axis=-1)
     x, weights, residuals = (np.take_along_axis(a, order, -1) for a in (np.nan_to_num(x), weights, residuals))
     means = evidence.means_of(np, x, weights, np.nan_to_num(residuals), residuals)
-    df = np.asarray(fit.df)
+    df = np.asarray(fit.df) - _df_between_strangers(fit)
     # A smoother's weight on a row's neighbour falls away as it nears interpolation.
     score, correlation = evidence.correlation_score(np, means, df * np.clip(1 - df / means.count, 0, 1))
     found = (
@@ -61,3 +62,13 @@ def _correlation(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list
         f"errors    {in_curves(found)}the residuals are correlated {where}, so bands are too narrow. "
         f"Unless the fit is too smooth, {remedy}"
     ]
+
+
+def _df_between_strangers(fit: "Fit") -> np.ndarray:
+    """Random effects push apart the residuals of one level, which need not be neighbours in the table."""
+    model: Any = fit.problem.smoother
+    df = np.zeros(())
+    for j in (j for j, term in enumerate(getattr(model, "terms", ())) if isinstance(term, Random)):
+        codes = np.asarray(fit.problem.design.x)[..., : fit.layout.size, np.ravel(model.term_columns[j])[0]]
+        df = df + np.asarray(fit._term_dfs)[..., j] * np.mean(np.diff(codes) != 0, axis=-1)
+    return df

@@ -72,8 +72,8 @@ class Views:
         deriv: int = 0,
         level: float = 0.95,
         kind: str | None = "pointwise",
-        residuals: bool = True,
-        rug: bool = False,
+        residuals: bool | None = None,
+        rug: bool | None = None,
         **style: Any,
     ) -> Any:
         """The data, the curve and its band, or a derivative and its band.
@@ -85,14 +85,20 @@ class Views:
             deriv: The order of the derivative.
             level: The coverage of the band.
             kind: That of `band`, or None to draw none.
-            residuals: Whether to draw the data, or for a term its partial residuals.
-            rug: Whether to mark each x along the axis.
+            residuals: Whether to draw the data, or for a term its partial residuals. By default
+                they are drawn unless the fit has a formula.
+            rug: Whether to mark each x along the axis. By default a formula's panels do.
             **style: For Matplotlib's lines, with a list where several curves share a panel. `cmap`,
                 `levels`, `norm`, `vmin` and `vmax` are for contours.
         """
         from jaxsmooth.results.plot.axes import Options
         from jaxsmooth.results.plot.terms import draw_fit
 
+        has_formula = self.labels.encoder is not None
+        residuals, rug = (
+            not has_formula if residuals is None else residuals,
+            has_formula if rug is None else rug,
+        )
         with task("plotting"):
             return draw_fit(self, ax, Options(deriv, level, kind, residuals, rug, style))
 

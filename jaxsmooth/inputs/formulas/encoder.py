@@ -41,13 +41,15 @@ class Encoder:
         require_result_size(
             "Use fewer rows, or re() for a factor of many levels.", rows=len(table), columns=self.width
         )
-        x = np.zeros((len(table), self.width))
+        x = np.zeros((self.width, len(table)))
         for j, (part, places) in enumerate(self.parts):
-            own = part.encode(table, strict)
-            if strict:
-                refuse_infinite(own, [variable.name for variable in part.variables])
-            x[:, places] = own + x[:, places] if j >= len(self.parts) - self.offsets else own
-        return x
+            for place, variable, column in zip(
+                places, part.variables, part.encode(table, strict), strict=True
+            ):
+                if strict:
+                    refuse_infinite(column, variable.name)
+                x[place] = x[place] + column if j >= len(self.parts) - self.offsets else column
+        return x.T
 
     def table(self, values: Any, name: str) -> tuple[Any, tuple[int, ...]] | None:
         """New points as a frame, and their shape. It is None for a smooth term's own variables."""
@@ -72,7 +74,9 @@ class Encoder:
         )
 
 
-def refuse_infinite(columns: np.ndarray, names: list) -> None:
-    if np.isinf(columns).any():
-        row, j = np.argwhere(np.isinf(columns))[0]
-        raise ValueError(f"{names[j]} is {columns[row, j]} in row {row}. Drop the row, or set it to NaN.")
+def refuse_infinite(column: np.ndarray, name: Any, counts: Any = True) -> None:
+    if np.any(bad := np.isinf(column) & counts):
+        row = np.argmax(bad)
+        raise ValueError(
+            f"{name} is {column[row]} in row {row}, counting from 0. Drop the row, or set it to NaN."
+        )

@@ -152,7 +152,7 @@ class Formula:
                 f"The response {self.response.text} holds text or categories. Convert it to numbers."
             )
         y = as_floats(values, self.response.text)
-        live = table.notna().all(axis=1).to_numpy() & ~np.isnan(y) & weighed
+        live = ~np.any([np.isnan(y), *(column.isna() for _, column in table.items())], axis=0) & weighed
         while True:  # a function such as a log can lose more rows
             if not live.any():
                 empty = [name for name, column in table.items() if column.isna().all()]
@@ -164,12 +164,12 @@ class Formula:
             if not np.any(live & (lost := np.isnan(x).any(axis=1))):
                 break
             live &= ~lost
-        if np.isinf(x).any() or np.isinf(y).any():
-            names = [self.response.text, *labels.x_names(x.shape[1])]
-            refuse_infinite(np.where(live[:, None], np.column_stack([y, x]), 0), names)
-            x[np.isinf(x)] = np.nan
-        x[~live & table[labels.encoder.columns].isna().any(axis=1).to_numpy()] = np.nan
-        return model, labels, x, np.where(np.isinf(y), np.nan, y)
+        for name, column in zip([self.response.text, *labels.x_names(x.shape[1])], [y, *x.T], strict=True):
+            refuse_infinite(column, name, live)
+        if not live.all():
+            x[np.isinf(x).any(axis=1) | table[labels.encoder.columns].isna().any(axis=1).to_numpy()] = np.nan
+            y = np.where(np.isinf(y), np.nan, y)
+        return model, labels, x, y
 
     def _on_rows(self, data: Any, table: Any) -> tuple[Additive, Labels]:
         plain = [term for term in self.terms if not isinstance(term, Call)]

@@ -61,8 +61,9 @@ class Part:
         """Those of x that it makes."""
         return [source.variable for source in self.sources]
 
-    def encode(self, table: Any, strict: bool) -> np.ndarray:
-        return np.stack([source.read(table, strict) for source in self.sources], axis=1)
+    def encode(self, table: Any, strict: bool) -> list[np.ndarray]:
+        """Its columns of x."""
+        return [source.read(table, strict) for source in self.sources]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,13 +81,13 @@ class Coded(Part):
     def variables(self) -> list[Variable]:
         return [Variable(name) for name in self.spec.column_names]
 
-    def encode(self, table: Any, strict: bool) -> np.ndarray:
-        known = ~np.isnan(super().encode(table, strict)).any(axis=1)
-        matrix = np.full((len(table), len(self.spec.column_names)), np.nan)
+    def encode(self, table: Any, strict: bool) -> list[np.ndarray]:
+        known = ~np.isnan(super().encode(table, strict)).any(axis=0)
+        matrix = np.full((len(self.spec.column_names), len(table)), np.nan)
         if known.any():
             rows, context = _for_formulaic(table if known.all() else table[known], self.factors)
-            matrix[known] = self.spec.get_model_matrix(rows, context=context)
-        return matrix
+            matrix[:, known] = np.transpose(np.asarray(self.spec.get_model_matrix(rows, context=context)))
+        return list(matrix)
 
 
 def _for_formulaic(table: Any, factors: Any) -> tuple[Any, dict]:

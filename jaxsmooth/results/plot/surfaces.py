@@ -51,5 +51,5 @@ def draw_surface(fit: Fit, ax: Any, options: Options, level: int | None = None) 
     title += "".join(f" at the median {name}" for name in names[2 : len(names) - (level is not None)])
     contours = ax.contourf(*placed(grid), heights, **{"levels": levels, "extend": extend} | options.contours)
     ax.figure.colorbar(contours, ax=ax, label=as_text(title))
-    if len(x) <= CROWD and live.any() and options.residuals:
+    if len(x) <= CROWD and live.any() and (options.residuals or options.rug):
         ax.plot(*placed(x.T), ".", color="white", markersize=2)

@@ -125,7 +125,7 @@ def _draw_varying(term: Any, ax: Any, options: Options) -> None:
         if options.rug:
             rug(ax, along, colour)
     _legend(ax, lines, names[1])
-    effect = f"effect on {term.labels.y_name}" + f", per unit of {names[1]}" * (not is_factor)
+    effect = f"effect on {term.labels.y_name}" + f"\nper unit of {names[1]}" * (not is_factor)
     name_axis(ax.yaxis, quantity(term.labels, effect, options.deriv))
 
 
@@ -137,7 +137,7 @@ def _draw_effects(term: Any, ax: Any, options: Options) -> None:
     (line,) = ax.plot(expected[[0, -1]], expected[[0, -1]] * effects.std(), **options.line(0, linewidth=1))
     scatter(ax, expected, effects, color=line.get_color(), markersize=6)
     name_axis(ax.xaxis, "normal quantile")
-    per = f", per unit of {term.labels.x_names(2)[1]}" if term._own_smoother.slope else ""
+    per = f"\nper unit of {term.labels.x_names(2)[1]}" if term._own_smoother.slope else ""
     name_axis(ax.yaxis, f"effect on {term.labels.y_name}{per}")
 
 
