@@ -23,6 +23,7 @@ validation:
 nav:
   - index.md
   - data.md
+  - formulas.md
   - plots.md
   - Choosing: choosing.md
   - uncertainty.md

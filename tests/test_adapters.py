@@ -114,7 +114,7 @@ def test_a_category_is_not_a_number():
         lambda: js.fit(frame, Y, js.Additive([js.PSpline(), js.Linear()])),
         lambda: js.fit(X, frame["site"]),
         lambda: js.fit(pa.array(np.arange(len(X))).dictionary_encode(), Y),
-        lambda: SmoothingRegressor().fit(frame, Y),
+        lambda: SmoothingRegressor(js.Additive([js.PSpline(), js.Linear()])).fit(frame, Y),
     ):
         with pytest.raises(TypeError, match="is categorical"):
             call()

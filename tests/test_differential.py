@@ -183,6 +183,43 @@ def tensor(rng, fixed):
     return Model(per_area, dense_tensor, columns=2)
 
 
+def with_codes(count):
+    """A column in its units, the codes of a factor, and a number near 1."""
+    return lambda u, units: np.column_stack([units(u[:, 0]), np.argsort(u[:, 1]) % count, 0.5 + u[:, 1]])
+
+
+def mixed(rng, fixed):
+    def settings(rng, units):
+        (spline, lam), effects = (
+            part(rng, units),
+            [js.Random(40, slope=slope, factor="g") for slope in (False, True)],
+        )
+        return js.Additive([spline, *effects]), np.append(lam, 10 ** rng.uniform(-2, 3, 2))
+
+    def dense(x, smoother, weights):
+        (basis, diagonal), dummies = separated(x[:, 0], smoother.terms[0]), np.eye(40)[x[:, 1].astype(int)]
+        penalty = np.diag(np.append(diagonal, np.repeat(smoother.lam[1:], 40)))
+        return js.dense.penalized(np.hstack([basis, dummies, dummies * x[:, 2:]]), penalty, 1.0, weights)
+
+    part = spline_settings(rng, fixed, plain=True)
+    return Model(settings, dense, columns=2, inputs=with_codes(40))
+
+
+def by_level(rng, fixed):
+    def settings(rng, units):
+        spline, lam = part(rng, units)
+        return js.Additive([js.By(spline, levels=2), js.Factor(2)]), lam * 10 ** rng.uniform(-1, 1, 2)
+
+    def dense(x, smoother, weights):
+        by = smoother.terms[0]
+        bases, diagonals = zip(*(separated(x[:, 0], by.term.with_value(lam)) for lam in by.lam), strict=True)
+        basis = np.hstack([own * (x[:, 1:2] == code) for code, own in enumerate(bases)])
+        return js.dense.penalized(basis, np.diag(np.hstack(diagonals)), 1.0, weights)
+
+    part = spline_settings(rng, fixed, plain=True)
+    return Model(settings, dense, columns=2, inputs=lambda u, units: with_codes(2)(u, units)[:, [0, 1, 1]])
+
+
 def adaptive(rng, fixed):
     def settings(rng, units):
         smoother = js.AdaptiveSpline(knots=units(np.arange(1, 16) / 16), bounds=units([0, 1]), penalties=3)
@@ -410,6 +447,10 @@ CASES = [
     (pspline, repeated, 96, True),
     (pspline, batch_in_parts, 96, True),
     (additive, batch, 96, False),  # one product for all the curves
+    (mixed, alone, 240, True),  # 64 effects: elimination
+    (mixed, reweighted, 20_000, False),
+    (mixed, accelerated(batch), 240, False),
+    (by_level, alone, 240, True),
 ]
 
 

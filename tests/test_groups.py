@@ -16,7 +16,19 @@ SIZES = {"a": 9, "b": 30, "c": 60}
 GROUPS = RNG.permutation(np.repeat(list(SIZES), list(SIZES.values())))
 X, W = RNG.uniform(size=len(GROUPS)), RNG.uniform(0.5, 2, len(GROUPS))
 Y = np.sin(6 * X + (GROUPS == "b")) + 0.25 * RNG.normal(size=len(X))
-NOT_NUMBERS = {"errors", "findings", "in_days", "labels", "path", "smoother", "terms", "to_frame", "to_scipy"}
+NOT_NUMBERS = {
+    "summary",
+    "difference",
+    "errors",
+    "findings",
+    "in_days",
+    "labels",
+    "path",
+    "smoother",
+    "terms",
+    "to_frame",
+    "to_scipy",
+}
 NOT_NUMBERS |= {"known_fitted"} | {name for name in dir(js.Fit) if name.startswith("plot")}
 
 

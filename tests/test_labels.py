@@ -235,7 +235,7 @@ def test_compare_tabulates_the_scores():
     fits = {"chosen": js.fit(X, Y), "stiff": js.fit(X[::-1], Y[::-1], js.SmoothingSpline(lam=1e6))}
     table = js.compare(fits)
     for name, fit in fits.items():
-        assert list(table.loc[name]) == [fit.df, fit.cv, fit.gcv, np.sqrt(fit.sigma2)]
+        assert list(table.loc[name]) == [fit.df, fit.cv, fit.gcv, np.sqrt(fit.sigma2), fit.aic]
     assert list(js.compare(fits.values()).index) == [
         "SmoothingSpline, chosen by REML",
         "SmoothingSpline, given",

@@ -1,9 +1,11 @@
-"""Two real data sets, each as NumPy arrays (x, y)."""
+"""Three real data sets."""
 
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
+
+from jaxsmooth.support.optional import load
 
 
 def _columns(name: str, x_type: str) -> Any:
@@ -29,3 +31,13 @@ def co2() -> tuple[np.ndarray, np.ndarray]:
     """
     dates, ppm = _columns("co2", "datetime64[D]")
     return 1970 + dates.astype(float) / 365.2425, ppm
+
+
+def chicks() -> Any:
+    """A pandas frame of the `weight` in grams of 50 chicks, by `day` since hatching and `diet` (578 rows).
+
+    `chick` and `diet` are categorical. From M. Crowder and D. Hand (1990), Analysis of Repeated Measures,
+    by way of R's `ChickWeight`.
+    """
+    with files(__name__).joinpath("chicks.csv").open() as file:
+        return load("pandas", extra="pandas").read_csv(file).astype({"chick": "category", "diet": "category"})

@@ -147,6 +147,7 @@ def tail(statistic: float, weights: np.ndarray, counts: Any, freedom: float) -> 
     saddle = optimize.minimize_scalar(log_integrand, bounds=(0, 0.5), options={"xatol": 1e-12}).x
     # A ray that leans right damps the oscillation, but with many terms it must not pass near their poles.
     direction = np.exp(1j * np.arccos(min(0.5, 2 / np.sqrt(np.sum(counts * (weights > 0))))))
-    steps = direction * min(saddle, 0.5 - saddle) * np.exp(np.arange(-30, 50, 0.1))
-    integral = 0.1 * np.sum(np.exp(log_integrand(saddle + steps)) * steps).imag / np.pi
+    width = min(0.1, 0.3 * np.sqrt(freedom / np.sum(counts * weights)))
+    steps = direction * min(saddle, 0.5 - saddle) * np.exp(np.arange(-30, 50, width))
+    integral = width * np.sum(np.exp(log_integrand(saddle + steps)) * steps).imag / np.pi
     return float(np.clip(integral, 0, 1))

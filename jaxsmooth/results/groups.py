@@ -86,6 +86,8 @@ class GroupFits(Mapping):
     errors = property(lambda self: self._by_label(lambda fits: map_columns(lambda *_: None, fits.errors)))
     status, converged, at_bound = map(_of_each, ("status", "converged", "at_bound"))
     df, rss, sigma2, cv, gcv, aicc, reml = map(_of_each, ("df", "rss", "sigma2", "cv", "gcv", "aicc", "reml"))
+    aic, deviance = map(_of_each, ("aic", "deviance"))
+    cov = property(lambda self: self._with_noise(attrgetter("cov")))
 
     @lazy
     def fitted(self) -> Array:

@@ -77,7 +77,11 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
-_FORMATS = {"float_format": readable, "formatters": {"p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.2g}"}}
+_COLUMNS = {
+    "p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.2g}",
+    "df": lambda df: readable(round(abs(df), 2)),
+}
+_FORMATS = {"float_format": readable, "formatters": _COLUMNS}
 
 
 def _solution(problem: AdditiveProblem, value: Array) -> tuple:

@@ -41,9 +41,9 @@ def _indexed(frame: Any, like: Any) -> Any:
 def difference_frame(fit: Fit, x_a: Any, x_b: Any, level: float, kind: str) -> Any:
     fit._require_single("difference")
     require_name(kind, "kind", ("pointwise", "simultaneous"))
-    gap = gap_of(fit)
-    estimate, *band = gap._with_band((x_a, x_b), 0, level, kind)
-    results = zip(_RESULTS, (estimate, gap.se((x_a, x_b)), *band), strict=True)  # type: ignore[arg-type]
+    gap, pair = gap_of(fit), {"x_a": x_a, "x_b": x_b}
+    estimate, *band = gap._with_band(pair, 0, level, kind)
+    results = zip(_RESULTS, (estimate, gap.se(pair), *band), strict=True)  # type: ignore[arg-type]
     return _indexed(
         load("pandas", extra="pandas").DataFrame({name: np.ravel(own) for name, own in results}), x_a
     )

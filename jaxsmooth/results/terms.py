@@ -163,13 +163,13 @@ def without(whole: Fit, exclude: str | int | Iterable[str | int]) -> PartFit:
 
 @pytree
 class GapFit(PartFit):
-    """Its points are a pair: where the part is taken, and where it is subtracted."""
+    """Its points are a dictionary of two: where the part is taken, and where it is subtracted."""
 
     part: Fit
 
     def _points(self, x_new: Any, deriv: int, draws: int = 1) -> tuple[Array, Layout, tuple[int, ...]]:
         xp, ndim = namespace(x_new), self.part._own_smoother.x_ndim
-        pair = [xp.asarray(self.part._numbers(x), float) for x in x_new]
+        pair = [xp.asarray(self.part._numbers(x), float) for x in x_new.values()]
         try:
             pair = list(xp.broadcast_arrays(*pair))
         except ValueError as error:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxsmooth.inputs.dates import is_pandas
+from jaxsmooth.inputs.factors import is_factor
 from jaxsmooth.inputs.formulas.expressions import columns_of, read_table
 from jaxsmooth.inputs.formulas.parts import Coded, Part
 from jaxsmooth.support.checks import require_result_size
@@ -65,10 +66,18 @@ class Encoder:
         flat = values if np.ndim(values) == 1 else np.ravel(values)
         return read_table({self.columns[0]: flat}, self.columns, name), np.shape(values)
 
+    def _as_fitted(self, table: Any) -> Any:
+        """With the fit's factors as factors. formulaic would take a label such as 3 for a number."""
+        for name in self.columns:
+            if is_factor(self.data[name]) and not is_factor(table[name]):
+                is_flag = self.data[name].dtype.kind == "b" and table[name].dropna().isin([0, 1]).all()
+                table[name] = table[name].astype("boolean" if is_flag else "category")
+        return table
+
     def read(self, values: Any, name: str) -> np.ndarray | None:
         if (found := self.table(values, name)) is None:
             return None
-        x = self.encode(found[0]).reshape(*found[1], self.width)
+        x = self.encode(self._as_fitted(found[0])).reshape(*found[1], self.width)
         return (
             x[..., 0] if self.is_term and self.width == 1 and not isinstance(self.parts[0][0], Coded) else x
         )

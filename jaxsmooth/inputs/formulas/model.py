@@ -102,9 +102,10 @@ class Formula:
         try:
             parsed = formulaic().Formula(text, _context={"__formulaic_variables_available__": list(columns)})
         except (SyntaxError, formulaic("errors").FormulaicError) as error:
-            raise ValueError(
-                f"The formula cannot be read. Put a column in `backticks` if it is no Python name. {error}"
-            ) from error
+            hint = (
+                "For (1 | g), write re(g)." if "|" in text else "Put an awkward column's name in `backticks`."
+            )
+            raise ValueError(f"The formula cannot be read: {str(error).splitlines()[0]} {hint}") from error
         left, right = (getattr(parsed, side, None) for side in ("lhs", "rhs"))
         if not all(isinstance(side, formulaic().SimpleFormula) for side in (left, right)):
             raise ValueError(

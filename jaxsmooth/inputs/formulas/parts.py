@@ -86,7 +86,7 @@ class Coded(Part):
         matrix = np.full((len(self.spec.column_names), len(table)), np.nan)
         if known.any():
             rows, context = _for_formulaic(table if known.all() else table[known], self.factors)
-            matrix[:, known] = np.transpose(np.asarray(self.spec.get_model_matrix(rows, context=context)))
+            matrix[:, known] = np.asarray(self.spec.get_model_matrix(rows, context=context)).T
         return list(matrix)
 
 
