@@ -22,6 +22,7 @@ class Status(IntEnum):
     NOT_CONVERGED = 2
     NO_FINITE_SCORE = 3
     MANY_SET_ASIDE = 4
+    NO_NOISE = 5
     NAN_SCORE = FIRST_FAILURE
     DF_UNREACHABLE = 11
     UNDETERMINED = 12
@@ -38,6 +39,7 @@ class Status(IntEnum):
     BAD_RHO = 23
     BAD_CODES = 24
     ACROSS_LEVELS = 25
+    UNKNOWN_VARIANCE = 26
 
     @property
     def message(self) -> str:
@@ -59,6 +61,10 @@ _MESSAGES = {
     Status.MANY_SET_ASIDE: (
         "Robust() set aside over 15% of the rows. Look at them in fit.plot(). If they are real, as a second "
         "group or wet days would be, leave `errors` out."
+    ),
+    Status.NO_NOISE: (
+        "The random effects leave next to no noise, so their variance, the bands and the tests are wrong. "
+        "If y is constant within each level, fit one row for each. Otherwise make the factor unpenalised."
     ),
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",
@@ -85,6 +91,10 @@ _MESSAGES = {
     Status.ACROSS_LEVELS: (
         "With this many random effects, only errors within one level can be correlated. "
         "Give that factor's column to AR1 as `by`."
+    ),
+    Status.UNKNOWN_VARIANCE: (
+        "The data say nothing of a random term's variance: it has one level, or one row in each, or is "
+        "collinear with the unpenalised terms. Drop it, or give its `lam`."
     ),
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
     Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",

@@ -303,6 +303,8 @@ REFUSED = {
     "y ~ te(x, u, knots=[1, 2, 3])": "one for each variable",
     "y ~ s(1 / site)": "1 / site is inf in row 6",
     "y ~ x + C(0 * g)": "has one level",
+    "y ~ x + re(y)": r"one row in each.*lies in re\(y\)",
+    "y ~ arm + re(g) + re(arm)": r"collinear with.*lies in re\(arm\)\.",
     "y ~ x + s(x, knots=4) + u": r"terms x and s\(x\) are collinear",
     "y ~ C(g) + C(g % 2)": r"C\(g\) and C\(g % 2\) are collinear, through C\(g\)\[T.1\]",
 }
@@ -315,8 +317,18 @@ def test_a_bad_formula_is_named(formula):
         js.gam(formula, DATA)
 
 
+def test_a_response_that_is_constant_within_levels_warns():
+    with pytest.warns(UserWarning, match="one row for each"):
+        js.gam("np.sin(g) ~ x + re(g)", DATA)
+
+
+def test_a_random_slope_in_dates_pivots_about_the_first():
+    dated = DATA.assign(x=np.datetime64("2020-01-01") + pd.to_timedelta(DATA.site, "D"))
+    assert_allclose(js.gam("y ~ re(g, x)", dated).fitted, js.gam("y ~ re(g, site)", DATA).fitted)
+
+
 def test_a_bad_question_is_named(growth):
-    with pytest.raises(KeyError, match=r"Did you mean 're\(chick\)'"):
+    with pytest.raises(ValueError, match=r"Did you mean 're\(chick\)'"):
         growth.predict(CHICKS, exclude="re(chik)")
     with pytest.raises(ValueError, match="no column 'chick'"):
         growth.predict({"day": 1, "diet": 1})

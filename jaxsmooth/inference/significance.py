@@ -30,12 +30,12 @@ class Estimates(NamedTuple):
 
 class Tests:
     def __init__(self, estimates: Estimates, random: np.ndarray, estimated: np.ndarray) -> None:
-        """The masks say which penalties are those of random effects, and which λ were tuned."""
+        """The masks say which penalties are those of random effects, and which of those were tuned."""
         self.theta, whitener, self.sums, penalties, self.anchors, self.dfs, self.sigma2, freedom = estimates
         self.freedom, self.size = float(freedom), len(self.sums.matrix)
         self.shared, self.local = whitener[:, : self.size], whitener[self.size :, self.size :]
         self.penalty, self.random = penalties.sum(axis=0), penalties[random].sum(axis=0)
-        self.components = penalties[random & estimated]
+        self.components = penalties[estimated]
         # The df of the fit that is smoothed twice, the diagonal of 2F − F², allows for bias.
         dense, pull = self.shared[: self.size], self.shared.T @ (self.penalty[:, None] * self.shared)
         self.ranks = 1 - self.penalty[: self.size] * np.sum(dense @ pull * dense, axis=1)

@@ -110,16 +110,15 @@ def summarize(fit: Fit) -> Summary:
     )
     estimates = Estimates(theta, whitener, sums, penalties, anchors, dfs, spread.sigma2, spread.freedom)
     model, n = problem.model, int(fit.n)
-    tuned = np.isin(np.arange(len(penalties)), model.tuned)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
-        tables = _tables(fit, Tests(estimates, np.array(model.random, bool), tuned))
+        tables = _tables(fit, Tests(estimates, np.array(model.random, bool), problem._estimated))
         r2 = float(1 - spread.rss / total)
         adjusted = float(1 - (1 - r2) * (problem.n - 1) / (problem.n - spread.df))
     left_out, aic = max(fit.layout.size - n, 0), float(fit.aic)
     rows = f"n = {n:,}" + f" ({left_out:,} more left out, with a missing value or weight 0)" * bool(left_out)
     lines = [
         f"{rows}, df {readable(spread.df)}, σ̂ {readable(spread.sigma2**0.5)}"
-        + f", λ {fit.method}" * bool(len(tuned)),
+        + f", λ {fit.method}" * bool(model.tuned),
         f"R² {r2:.3f}, adjusted {adjusted:.3f}, AIC {aic:,.1f}",
     ]
     title = str(fit.labels) or "Additive fit"

@@ -109,15 +109,15 @@ def term_labels(fit: Fit) -> Sequence[TermLabel]:
     return labels
 
 
-def find_term(labels: Sequence[TermLabel], key: str | int) -> int:
+def find_term(labels: Sequence[TermLabel], key: str | int, error: type[Exception] = KeyError) -> int:
     """By position, by name, or as the formula has it."""
     if not isinstance(key, str):
         return range(len(labels))[key]
     found = [j for j, own in enumerate(labels) if _bare(key) in (_bare(own.name), _bare(own.written))]
     if len(found) > 1:
-        raise KeyError(f"The terms {found} are all called {key!r}. Give a position.")
+        raise error(f"The terms {found} are all called {key!r}. Give a position.")
     if not found:
-        raise KeyError(f"No term is called {key!r}. {nearest(key, [label.name for label in labels])}")
+        raise error(f"No term is called {key!r}. {nearest(key, [label.name for label in labels])}")
     return found[0]
 
 
@@ -154,7 +154,7 @@ def some_terms(whole: Fit, kept: Any, centred: bool = False) -> PartFit:
 def without(whole: Fit, exclude: str | int | Iterable[str | int]) -> PartFit:
     count, encoder = len(additive_problem(whole, "exclude").model.places), whole.labels.encoder
     keys = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    gone = {find_term(term_labels(whole), key) for key in keys}
+    gone = {find_term(term_labels(whole), key, ValueError) for key in keys}
     part = some_terms(whole, [j not in gone for j in range(count)] + [True])
     return (
         part if encoder is None else replace(part, labels=replace(part.labels, encoder=encoder.without(gone)))

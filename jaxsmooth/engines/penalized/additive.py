@@ -15,7 +15,7 @@ from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
 from jaxsmooth.engines.penalized.sums import Gram, Residuals
 from jaxsmooth.seam import Design
 from jaxsmooth.seam.problem import ROUGHER, rougher
-from jaxsmooth.status import FIRST_FAILURE, Status
+from jaxsmooth.status import FIRST_FAILURE, Status, flag, worst
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.trees import pytree, static
 
@@ -65,6 +65,9 @@ class AdditiveModel(SeveralPenalties):
 
     def culprits(self, problem: JointProblem, status: Status) -> tuple[list[int], np.ndarray]:
         """The terms that caused a status, and any unknowns that are collinear."""
+        if status == Status.UNKNOWN_VARIANCE:
+            held = problem.unknown_variances() @ problem.penalties.diagonals() > 0  # type: ignore[attr-defined]
+            return np.unique(self.owners[held]).tolist(), np.zeros(0, int)
         if status != Status.UNDETERMINED or np.max(self.causes) >= FIRST_FAILURE:
             return np.flatnonzero(np.asarray(self.causes) == status).tolist(), np.zeros(0, int)
         unknowns = 1 + np.flatnonzero(np.linalg.norm(problem.collinearities()[0][1:], axis=1) > 1e-4)
@@ -131,6 +134,32 @@ class AdditiveProblem(JointProblem):
         least = jnp.log(_LEAST_RANDOM_LAM * (weights @ self.sums.diagonal) / jnp.sum(weights, axis=1))
         return span.at[0].max(jnp.where(random, least, -jnp.inf))
 
+    @property
+    def _estimated(self) -> np.ndarray:
+        """Which penalties are those of random effects whose variance is tuned."""
+        return np.array(self.model.random, bool) & np.isin(
+            np.arange(len(self.model.random)), self.model.tuned
+        )
+
+    def unknown_variances(self) -> Array:
+        """The penalties in which REML is flat: the free unknowns hold their effects, or those are noise."""
+        free = self._free_whitener() * self.model.free[None, : len(self.gram)]
+        explained = self.sums.product(jnp.pad(free, ((0, self.basis.size - len(free)), (0, 0))))
+        weights, sizes = self.penalties.diagonals(), self.sums.diagonal
+        is_held = weights @ jnp.sum(explained**2, axis=1) > (1 - 1e-9) * (weights @ sizes)
+        count, largest = weights @ (sizes > 0), jnp.max(weights * sizes[None], axis=1)
+        is_noise = (count == self.design.n) & (weights @ sizes > (1 - 1e-9) * count * largest)
+        return self._estimated & (is_held | (is_noise & (not self.noise.known)))
+
+    def advice(self, value: Array) -> Array:
+        if not self._estimated.any():
+            return super().advice(value)
+        at_limit = self._estimated & (self.lams(value) < 1e-4 * jnp.exp(self.span[0]))
+        return worst(
+            flag(at_limit.any(), Status.NO_NOISE),
+            flag(self.unknown_variances().any(), Status.UNKNOWN_VARIANCE),
+        )
+
     def _idle(self) -> Array:
         """A level with no rows has a column of exact zeros, and keeps its variance."""
         return super()._idle() & (np.array(self.model.random, float) @ self.penalties.diagonals() == 0)
@@ -143,9 +172,8 @@ class AdditiveProblem(JointProblem):
         lam, random = self.lams(value), np.array(self.model.random)
         if not random.any():
             return lam
-        tuned = np.isin(np.arange(len(random)), self.model.tuned)
         freedom = jnp.maximum(self.penalties.diagonals() @ self.unknown_dfs(value), 1)
-        return lam * jnp.where(random, -3 * tuned / freedom, 1)
+        return lam * jnp.where(random, -3 * self._estimated / freedom, 1)
 
     def _penalty_times(self, value: Array, thetas: Array) -> Array:
         return self.penalties.times(self._bias_lams(value), thetas)

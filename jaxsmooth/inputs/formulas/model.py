@@ -89,7 +89,8 @@ class Call(NamedTuple):
 
     def part(self, table: Any) -> Part:
         codings = {} if self.function == "offset" else self.term().codings
-        return Part(tuple(Source.of(own, table, codings.get(j)) for j, own in enumerate(self.variables)))
+        sources = [Source.of(own, table, codings.get(j)) for j, own in enumerate(self.variables)]
+        return Part(tuple(own.from_start(table) if self.function == "re" else own for own in sources))
 
 
 class Formula:

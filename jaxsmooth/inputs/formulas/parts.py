@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxsmooth.inputs.dates import find_times, to_days
+from jaxsmooth.inputs.dates import DATES, DURATIONS, find_times, to_days
 from jaxsmooth.inputs.factors import find_levels, is_factor, to_codes
 from jaxsmooth.inputs.formulas.expressions import Expression, formulaic
 from jaxsmooth.inputs.frames import read_column, require_kind
@@ -20,6 +20,7 @@ class Source(NamedTuple):
 
     expression: Expression
     variable: Variable
+    origin: float | None = None  # of dates that count as durations
 
     @classmethod
     def of(cls, expression: Expression, table: Any, coding: Coding | None = None) -> Self:
@@ -36,13 +37,17 @@ class Source(NamedTuple):
             )
         return cls(expression, replace(read_column(values, name, exact=True)[1], name=name))
 
+    def from_start(self, table: Any) -> Self:
+        """With dates counted from the first. A random slope would otherwise pivot about 1970."""
+        return self._replace(origin=np.nanmin(self.read(table))) if self.variable.kind == DATES else self
+
     def read(self, table: Any, strict: bool = True) -> np.ndarray:
         name, values = self.expression.text, self.expression(table)
         if self.variable.levels is not None:
             return to_codes(values, self.variable, name, strict)
         array, variable = read_column(values, name, exact=False)
         require_kind(array, variable, self.variable, name)
-        return array
+        return array if self.origin is None else array - self.origin
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ class Part:
     @property
     def variables(self) -> list[Variable]:
         """Those of x that it makes."""
-        return [source.variable for source in self.sources]
+        return [own if origin is None else Variable(own.name, DURATIONS) for _, own, origin in self.sources]
 
     def encode(self, table: Any, strict: bool) -> list[np.ndarray]:
         """Its columns of x."""

@@ -72,7 +72,7 @@ class Term(BasisSmoother):
         return self.with_value(next(lams))
 
     def fixed_model(self, origin: Array) -> Placed:
-        raise TypeError(f"{type(self).__name__} is a term of an additive model. Use Additive([{self!r}]).")
+        raise TypeError(f"{type(self).__name__} is a term of an additive model. Put it in Additive([…]).")
 
 
 class Unpenalized(Term):
