@@ -19,12 +19,12 @@ from jaxsmooth.inputs.formulas.expressions import (
     parse,
     read_table,
 )
-from jaxsmooth.inputs.formulas.parts import Part, Source, code_terms
+from jaxsmooth.inputs.formulas.parts import Part, Source, Stated, code_terms
 from jaxsmooth.inputs.labels import Labels, TermLabel, Variable
+from jaxsmooth.inputs.settings import with_levels
 from jaxsmooth.smoothers.pspline import PSpline
 from jaxsmooth.smoothers.terms.additive import Additive
 from jaxsmooth.smoothers.terms.by import By
-from jaxsmooth.smoothers.terms.factor import Parametric
 from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.smoothers.terms.tensor import Interaction, Tensor
 from jaxsmooth.smoothers.terms.term import Term
@@ -91,6 +91,10 @@ class Call(NamedTuple):
         codings = {} if self.function == "offset" else self.term().codings
         sources = [Source.of(own, table, codings.get(j)) for j, own in enumerate(self.variables)]
         return Part(tuple(own.from_start(table) if self.function == "re" else own for own in sources))
+
+    def stated(self, table: Any) -> Stated:
+        name = self.term().describe([own.text for own in self.variables])
+        return Stated(self.part(table), self.term(), TermLabel(name, self.text))
 
 
 class Formula:
@@ -162,6 +166,7 @@ class Formula:
                     "No row is complete, with a positive weight." + f" Drop {empty}." * bool(empty)
                 )
             model, labels = self._on_rows(table, table if live.all() else table[live])
+            with_levels(labels, model, None)[0].check_columns(len(labels.x))  # before x takes its memory
             x = labels.encoder.encode(table, strict=False)
             if not np.any(live & (lost := np.isnan(x).any(axis=1))):
                 break
@@ -175,25 +180,11 @@ class Formula:
 
     def _on_rows(self, data: Any, table: Any) -> tuple[Additive, Labels]:
         plain = [term for term in self.terms if not isinstance(term, Call)]
-        coded = iter(code_terms(plain, self.expressions, table) if plain else ())
-        parts, terms, names = [], [], []
-        for term in self.terms:
-            parts.append(term.part(table) if isinstance(term, Call) else next(coded))
-            own = [str(variable.name) for variable in parts[-1].variables]
-            if not own:
-                raise ValueError(f"The other terms hold all of {term}. Drop it from the formula.")
-            terms.append(term.term() if isinstance(term, Call) else Parametric(columns=len(own)))
-            written = term.text if isinstance(term, Call) else ":".join(f.expr for f in term.factors)
-            is_call = isinstance(term, Call)
-            names.append(
-                TermLabel(
-                    terms[-1].describe(own) if is_call else written, written, () if is_call else tuple(own)
-                )
-            )
-        short = [label.name for label in names]
-        names = [own._replace(name=own.written) if short.count(own.name) > 1 else own for own in names]
-
-        model = Additive(terms, offset=bool(self.offsets))
+        coded = code_terms(plain, self.expressions, table)
+        stated = [term.stated(table) if isinstance(term, Call) else next(coded) for term in self.terms]
+        parts, short = [own.part for own in stated], [own.label.name for own in stated]
+        names = [own._replace(name=own.written) if short.count(own.name) > 1 else own for _, _, own in stated]
+        model = Additive([own.term for own in stated], offset=bool(self.offsets))
         places = [tuple(np.ravel(columns).tolist()) for columns in model.term_columns]
         variables = {
             j: v

@@ -1,6 +1,8 @@
 """How each term of a formula makes its columns of x, from the rows of the fit or from new ones."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -10,9 +12,11 @@ from jaxsmooth.inputs.dates import DATES, DURATIONS, find_times, to_days
 from jaxsmooth.inputs.factors import find_levels, is_factor, to_codes
 from jaxsmooth.inputs.formulas.expressions import Expression, formulaic
 from jaxsmooth.inputs.frames import read_column, require_kind
-from jaxsmooth.inputs.labels import Variable
+from jaxsmooth.inputs.labels import TermLabel, Variable
 from jaxsmooth.smoothers.modelled import Coding
-from jaxsmooth.support.checks import require_basis_size
+from jaxsmooth.smoothers.terms.factor import Factor, Parametric
+from jaxsmooth.smoothers.terms.term import Term
+from jaxsmooth.support.checks import MAX_BASIS_SIZE
 
 
 class Source(NamedTuple):
@@ -115,8 +119,31 @@ def _in_days(name: str) -> str:
     return f"{name} (days)"
 
 
-def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any) -> list[Coded]:
-    """The parts of all the unpenalised terms. They are coded together, so that none repeats another."""
+class Stated(NamedTuple):
+    """A term of the formula, on the rows of the fit."""
+
+    part: Part
+    term: Term
+    label: TermLabel
+
+
+def _require_levels(term: Any, expressions: dict[str, Expression], table: Any) -> None:
+    """Before formulaic makes a column for each combination."""
+    counts = {}
+    for name in (factor.expr for factor in term.factors if factor.expr in expressions):
+        if name.startswith("C(") or (name in table and is_factor(table[name])):
+            counts[name] = expressions[name](table).nunique()
+            if counts[name] < 2:
+                raise ValueError(f"{name} has one level in the rows that the fit uses. Drop it.")
+    if (size := math.prod(counts.values())) > MAX_BASIS_SIZE:
+        raise ValueError(
+            f"{':'.join(counts)} has {size:,} levels, and the limit is {MAX_BASIS_SIZE:,}. "
+            "For subjects, use re(). If it holds numbers or dates as text, convert it."
+        )
+
+
+def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any) -> Iterator[Stated]:
+    """The unpenalised terms. They are coded together, so that none repeats another."""
     types = formulaic("parser.types")
     rows, context = _for_formulaic(table, expressions.values())
 
@@ -124,32 +151,33 @@ def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any)
         is_date = factor.expr in table and find_times(table[factor.expr], factor.expr) is not None
         return types.Factor(_in_days(factor.expr), eval_method="lookup") if is_date else factor
 
-    for name, expression in expressions.items():
-        if name.startswith("C(") or (name in rows and is_factor(rows[name])):
-            count = expression(table).nunique()
-            if count < 2:
-                raise ValueError(
-                    f"{name} has one level in the rows that the fit uses. Drop it from the formula."
-                )
-            require_basis_size(
-                count, f"{name} has that many levels. Use re({name}), or convert it to numbers."
-            )
-    intercept = types.Term([types.Factor("1", eval_method="literal")])
+    for term in terms:
+        _require_levels(term, expressions, table)
     coded = [types.Term(map(dated, term.factors)) for term in terms]
-    formula = formulaic().Formula([intercept, *coded])
-    spec = formula.get_model_matrix(rows, context=context, output="numpy", na_action="ignore").model_spec
+    formula = formulaic().Formula([types.Term([types.Factor("1", eval_method="literal")]), *coded])
+    spec = formula.get_model_matrix(rows, context=context, output="sparse", na_action="ignore").model_spec
     kinds = {name: kind.value for name, (kind, _) in spec.encoder_state.items()}
 
-    def sources(name: str) -> list[Source]:
-        expression = expressions[name]
-        if kinds.get(name) == "categorical":
+    def sources(expression: Expression) -> list[Source]:
+        if kinds.get(expression.text) == "categorical":
             return [Source.of(expression, table, Coding(None))]
         raw = (Expression(column, (column,)) for column in expression.columns)
         return [Source.of(own, table, Coding(None, may_be_number=True)) for own in raw]
 
-    parts = []
-    for term, own in zip(terms, coded, strict=True):
-        names = [factor.expr for factor in term.factors if factor.expr in expressions]
-        found = {source.expression.text: source for name in names for source in sources(name)}
-        parts.append(Coded(tuple(found.values()), spec.subset([own]), tuple(map(expressions.get, names))))  # type: ignore[arg-type]
-    return parts
+    for term, as_coded in zip(terms, coded, strict=True):
+        name, own = (
+            ":".join(factor.expr for factor in term.factors),
+            spec.subset([as_coded]).update(output="numpy"),
+        )
+        if not own.column_names:
+            raise ValueError(f"The other terms hold all of {name}. Drop it from the formula.")
+        factors = tuple(expressions[factor.expr] for factor in term.factors if factor.expr in expressions)
+        found = tuple(
+            {source.expression.text: source for factor in factors for source in sources(factor)}.values()
+        )
+        label = TermLabel(name, name, tuple(own.column_names))
+        # The usual contrasts of one factor need a column of codes, not one for each level.
+        if list(label.coefficients) == Factor().coefficient_names([name], [found[0].variable.levels or ()]):
+            yield Stated(Part(found), Factor(), label)
+        else:
+            yield Stated(Coded(found, own, factors), Parametric(columns=len(own.column_names)), label)
