@@ -64,7 +64,8 @@ def check_tests(repeats: int) -> None:
         found = defaultdict(list)
         for seed in range(repeats):
             summary = js.gam(f"y ~ s(t, knots=8) + {terms}", study(seed, count, visits, sd)).summary()
-            for name, p in [*summary.smooths.p.items(), *summary.factors.p.items()]:
+            printed = {**summary.smooths.p, **summary.factors.p, **summary.variances.p.dropna()}
+            for name, p in printed.items():
                 found[name].append(p < 0.05)
         absent = [name for name in found if name != "s(t)" and not (name == "re(subject)" and sd)]
         shares = ", ".join(f"{name} {np.mean(found[name]):.3f}" for name in absent)

@@ -74,7 +74,7 @@ def test_unpenalised_terms_are_least_squares():
     assert_allclose(fit.cov, cov, rtol=1e-6)
     statistic = coef[-2:] @ np.linalg.solve(cov[-2:, -2:], coef[-2:]) / 2
     assert list(summary.factors.index) == ["C(kind)", "flag", "C(kind):flag"]
-    assert_allclose(summary.factors.iloc[-1], [2, statistic, stats.f.sf(statistic, 2, 113)])
+    assert_allclose(summary.factors.iloc[-1], [2, statistic, stats.f.sf(statistic, 2, 113), 113])
     assert_allclose(summary.r2, 1 - rss / (data.w @ (y - np.average(y, weights=data.w)) ** 2))
     assert_allclose(fit.predict(data), basis @ coef + 2 * data.x + data.u)
     assert_allclose(fit.predict(data.drop(columns="u"), exclude="offset(u)"), basis @ coef + 2 * data.x)
@@ -85,13 +85,28 @@ def test_unpenalised_terms_are_least_squares():
 def test_an_effect_between_subjects_is_judged_against_the_subjects():
     """In a balanced study it is the t test on their means."""
     rng, subject = np.random.default_rng(0), np.arange(80) % 8
-    y = 10 * rng.normal(size=8)[subject] + rng.normal(size=80)
+    y = 0.7 * rng.normal(size=8)[subject] + rng.normal(size=80)
     summary = js.gam("y ~ arm + re(subject)", {"y": y, "subject": subject, "arm": subject < 4}).summary()
     means = np.bincount(subject, y) / 10
     assert_allclose(summary.factors.p, stats.ttest_ind(means[:4], means[4:]).pvalue, rtol=1e-3)
     within = np.sum((y - means[subject]) ** 2) / 72
     between = (np.var(means[:4], ddof=1) + np.var(means[4:], ddof=1)) / 2 - within / 10
     assert_allclose(summary.variances.variance, [between, within], rtol=1e-5)
+
+
+def test_a_nested_effect_is_found():
+    rng, rows = np.random.default_rng(0), np.arange(54)
+    worker, machine = rows % 6, rows // 18
+    y = 5 * rng.normal(size=6)[worker] + 4 * rng.normal(size=(6, 3))[worker, machine] + rng.normal(size=54)
+    data = {"y": y, "w": worker, "m": machine}
+    fit = js.gam("y ~ C(m) + re(w) + re(interaction(w, m))", data)
+    means = y.reshape(3, 3, 6).mean(axis=1)
+    crossed = 3 * np.sum((means - means.mean(0) - means.mean(1, keepdims=True) + means.mean()) ** 2) / 10
+    within = np.sum((y - means[machine, worker]) ** 2) / 36
+    assert_allclose(fit.summary().variances.variance[1:], [(crossed - within) / 3, within], rtol=1e-5)
+    assert fit.summary().variances.p.iloc[1] < 1e-10
+    assert_allclose(fit.summary().factors.error_df, 10, rtol=1e-4)
+    assert_allclose(fit.predict({"w": 1.0, "m": 0}), fit.fitted[1])
 
 
 def test_absent_effects_are_rarely_found_and_the_population_band_covers():
@@ -201,6 +216,18 @@ def test_transformations_keep_what_they_learned_and_survive_a_pickle():
     assert_allclose(pickle.loads(pickle.dumps(fit)).predict(kept[:5]), np.asarray(fit.fitted)[kept.index[:5]])
 
 
+def test_what_a_term_takes_from_a_whole_column_is_fixed():
+    data = DATA.assign(small=(3 * DATA.g).astype("int8"), y=DATA.y.where(DATA.u < DATA.u.max()))
+    terms = "s(x / np.std(x), knots=4) + I((small - small.median()) ** 2) + I(small**3) + bs(u, df=4)"
+    fit, kept = js.gam(f"y ~ {terms}", data), data.dropna()
+    assert_allclose(fit.predict(data[:2]), fit.fitted[:2])
+    assert_allclose(fit.terms[2].predict({"small": 57}), 57**3 * fit.terms[2].coef)
+    name = "I((small - small.median()) ** 2)"
+    assert_allclose(
+        fit.terms[name].predict([0.0]), kept.small.median() ** 2 * fit.summary().coefficients.estimate[name]
+    )
+
+
 def test_a_new_subject_adds_its_variance_to_the_population(growth):
     new, other = ({"day": [0, 10], "diet": diet} for diet in (2, 1))
     population, stranger = growth.to_frame(new, exclude="re(chick)"), growth.to_frame(new | {"chick": 99})
@@ -291,6 +318,13 @@ REFUSED = {
     "y ~ s(np.logg(x))": "Did you mean 'log'",
     "y ~ s(x, knot=3)": "Did you mean 'knots'",
     "y ~ s(x, k=10)": "knots=k − 4",
+    "y ~ factor(g)": "Did you mean 'C'",
+    "y ~ I(g^2)": "Write a power",
+    "y ~ re(g / site)": "interaction",
+    "y ~ re(g:site)": "interaction",
+    "y ~ s(x.rank())": "depends on other rows",
+    "y ~ lag(x)": "depends on other rows",
+    "y ~ pd.cut(x, 3)": "depends on other rows",
     "y ~ s(x, u)": r"te\(a, b\)",
     "y ~ s(x):arm": "by=g",
     "y ~ I(2 * s(x))": "term of its own",
@@ -332,6 +366,9 @@ def test_a_bad_question_is_named(growth):
         growth.predict(CHICKS, exclude="re(chik)")
     with pytest.raises(ValueError, match="no column 'chick'"):
         growth.predict({"day": 1, "diet": 1})
+    with pytest.raises(TypeError, match="level is 1"):
+        growth.predict({"day": 1, "diet": 1, "chick": "1"})
+    assert np.isnan(growth.predict({"day": None, "diet": 1, "chick": None}))
     with pytest.raises(ValueError, match="level 5"):
         growth.predict({"day": 1, "diet": 5, "chick": 1})
     with pytest.raises(ValueError, match="as many of each"):

@@ -144,6 +144,8 @@ def band(
         keys, block = jax.random.split(jax.random.key(0), _MAXIMA), block_length(8 * len(x))
         maxima = map_blocks(lambda key: jnp.max(ratio(jnp.abs(error.draw(key)), sd)), keys, block)
         critical = _critical_value(_simulated_chance, 1 - level, error.freedom, maxima)
+        # Where the errors move as one, chance could put it under the pointwise value.
+        critical = jnp.maximum(critical, _critical_value(_crossing_chance, 1 - level, error.freedom, 0.0))
     return error.estimate, error.estimate - critical * sd, error.estimate + critical * sd
 
 

@@ -24,6 +24,7 @@ class Estimates(NamedTuple):
     penalties: Any  # (J, unknowns): the diagonal of each, with its λ
     anchors: Any  # what each function gives to the intercept
     dfs: Any  # each unknown's share
+    traces: Any  # tr VPᵢ and tr VPᵢVPⱼ, where V is that inverse and each penalty has its λ
     sigma2: Any
     freedom: Any  # of σ̂²
 
@@ -31,14 +32,28 @@ class Estimates(NamedTuple):
 class Tests:
     def __init__(self, estimates: Estimates, random: np.ndarray, estimated: np.ndarray) -> None:
         """The masks say which penalties are those of random effects, and which of those were tuned."""
-        self.theta, whitener, self.sums, penalties, self.anchors, self.dfs, self.sigma2, freedom = estimates
+        self.theta, whitener, self.sums, penalties, self.anchors, self.dfs, traces, self.sigma2, freedom = (
+            estimates
+        )
         self.freedom, self.size = float(freedom), len(self.sums.matrix)
         self.shared, self.local = whitener[:, : self.size], whitener[self.size :, self.size :]
         self.penalty, self.random = penalties.sum(axis=0), penalties[random].sum(axis=0)
-        self.components = penalties[estimated]
+        self.components, self.information = (
+            penalties[estimated],
+            self._information(traces, penalties, estimated),
+        )
         # The df of the fit that is smoothed twice, the diagonal of 2F − F², allows for bias.
         dense, pull = self.shared[: self.size], self.shared.T @ (self.penalty[:, None] * self.shared)
         self.ranks = 1 - self.penalty[: self.size] * np.sum(dense @ pull * dense, axis=1)
+
+    def _information(self, traces: Any, penalties: Any, estimated: np.ndarray) -> np.ndarray:
+        """Twice REML's expected information, in the logs of the estimated variances and then of σ²."""
+        first, second = traces
+        noise = min(self.freedom, 1e12) + np.sum(self.dfs) - len(self.dfs) + np.sum(second)
+        # The ridge takes a variance that is estimated as 0 to be known.
+        own = np.diag(np.count_nonzero(penalties, axis=1) - 2 * first + 1e-6) + second
+        crossed = (first - np.sum(second, axis=1))[estimated]
+        return np.block([[own[np.ix_(estimated, estimated)], crossed[:, None]], [crossed, noise]])
 
     def wald(self, combinations: np.ndarray) -> tuple[np.ndarray, np.ndarray, Test, float]:
         """Some combinations of the dense unknowns: estimates, covariance, the test of all, and its df.
@@ -50,8 +65,9 @@ class Tests:
         axes, triangle = np.linalg.qr((root / sizes[:, None]).T)
         statistic = np.sum(np.linalg.solve(triangle.T, estimate / sizes) ** 2) / count / self.sigma2
         shares = self.components @ np.sum((self.shared @ axes) ** 2, axis=1) / count
-        effects = np.maximum((self.components > 0) @ self.dfs, 1e-3)
-        freedom = 1 / np.float64(np.sum(shares**2 / effects) + (1 - np.sum(shares)) ** 2 / self.freedom)
+        slope, freedom = np.append(shares, 1 - np.sum(shares)), self.freedom
+        if len(shares):
+            freedom = np.clip(1 / (slope @ np.linalg.solve(self.information, slope)), 1, freedom)
         p = special.fdtrc(count, min(freedom, 1e12), statistic)
         return estimate, self.sigma2 * root @ root.T, Test(statistic, p), freedom
 
@@ -74,8 +90,12 @@ class Tests:
         tails = [tail(statistic + sign * mixed, weights, 1, self.freedom) for sign in (1, -1)]
         return Test(statistic / rank, sum(tails) / 2)
 
-    def variance(self, own: slice) -> Test:
-        """The test that a term whose every function is penalised has no variance."""
+    def variance(self, own: slice, as_mgcv: bool = True) -> Test:
+        """The test that a term whose every function is penalised has no variance.
+
+        The statistic weighs the estimates by their precision, or else by mgcv's matrix. They differ only
+        beside other random terms, and there mgcv's can miss a large effect that is nested in another.
+        """
         others, theta = self.random.copy(), self.theta[own]
         others[own] = 0
         precision, diagonal, left, right = self._null_covariance(own, others)
@@ -88,7 +108,12 @@ class Tests:
             )
             statistic, weights, counts = precision @ theta**2, np.array([square / mean]), mean**2 / square
         else:
-            metric = self._metric(own, others)
+            rows = self.shared[own]
+            metric = (
+                self._metric(own, others)
+                if as_mgcv
+                else np.linalg.inv(np.diag(1 / precision) + rows @ rows.T)
+            )
             values, vectors = np.linalg.eigh(np.diag(diagonal) + left @ right.T)
             root = vectors * np.sqrt(np.maximum(values, 0))
             statistic, weights, counts = theta @ metric @ theta, np.linalg.eigvalsh(root.T @ metric @ root), 1
@@ -103,7 +128,7 @@ class Tests:
         pulled, rows = self.sums.product(self.shared) + others[:, None] * self.shared, self.shared[own]
         spread = rows @ (self.shared.T @ pulled)
         if own.start < self.size:
-            return np.ones(len(rows)), np.zeros(len(rows)), rows, spread
+            return np.full(len(rows), np.inf), np.zeros(len(rows)), rows, spread
         count, term = self.local.shape[1], (own.start - self.size) // len(rows)
         local, pulled, others = (
             part.reshape(count, len(rows), -1)
@@ -116,7 +141,6 @@ class Tests:
         return 1 / inverse[term], diagonal, np.hstack([rows, crossed]), np.hstack([spread + crossed, rows])
 
     def _metric(self, own: slice, others: np.ndarray) -> np.ndarray:
-        """The matrix of the statistic, as mgcv takes it. With no other random term, it is the precision."""
         index = np.arange(len(others))
         rest = np.setdiff1d(np.flatnonzero(others[: self.size] == 0), index[own])
         kept, count = np.append(rest, index[own]), len(rest)

@@ -76,6 +76,12 @@ def to_codes(column: Any, variable: Variable, name: str, strict: bool = True) ->
     shape = np.shape(column)
     labels, rows = _distinct(column if len(shape) == 1 else np.ravel(column), name)
     codes = np.append(_places(labels, levels, unseen), np.nan)
+    if strict and np.any(codes == NEW_LEVEL):
+        texts = {str(level): level for level in levels}
+        if twins := [labels[j] for j in np.flatnonzero(codes == NEW_LEVEL) if str(labels[j]) in texts]:
+            raise TypeError(
+                f"`{name}` has {twins[0]!r}, but the fit's level is {texts[str(twins[0])]!r}. Convert it."
+            )
     if strict and np.isnan(codes[:-1]).any():
         label = labels[np.argmax(np.isnan(codes))]
         raise ValueError(

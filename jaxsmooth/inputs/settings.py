@@ -9,7 +9,6 @@ from jaxsmooth.inputs.dates import DURATIONS, NUMBERS, find_times, to_days
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.seam import Smoother
 from jaxsmooth.smoothers.modelled import BasisSmoother
-from jaxsmooth.support.text import nearest
 from jaxsmooth.trees import Unit, map_fields, metadata
 
 
@@ -26,7 +25,7 @@ def with_levels(labels: Labels | None, smoother: Any, errors: Any) -> tuple:
         names = labels.x_names(len(labels.x))
         if column not in names:
             raise ValueError(
-                f"`column` is {column!r}, which is no variable of the model. {nearest(column, names)}"
+                f"`column` is {column!r}, which is no variable of the model. Add it, or use one of {names}."
             )
         errors = replace(errors, column=names.index(column))
     return smoother, errors

@@ -56,7 +56,8 @@ def _correlation(fit: "Fit", weights: np.ndarray, residuals: np.ndarray) -> list
     if not found.any():
         return []
     where = "along x" if smoother.x_ndim == 1 else "from row to row"
-    column = "" if smoother.x_ndim == 1 else "column=…"
+    has_subjects = fit.labels.encoder is not None or fit.problem.design.unordered
+    column = "" if smoother.x_ndim == 1 else "column=<time>, by=<subject>" if has_subjects else "column=…"
     remedy = f"pass errors=js.AR1({column})" if smoother.penalized else "use a spline with errors=js.AR1()"
     return [
         f"errors    {in_curves(found)}the residuals are correlated {where}, so bands are too narrow. "

@@ -24,7 +24,7 @@ from jaxsmooth.support.text import readable
 _TITLES = {
     "coefficients": "Coefficients",
     "factors": "Joint tests",
-    "smooths": "Smooth and random terms",
+    "smooths": "Smooth terms",
     "variances": "Variance components",
 }
 
@@ -35,11 +35,12 @@ class Summary:
 
     Attributes:
         coefficients: `estimate`, `se`, `statistic` (t) and `p`, for the intercept and the unpenalised terms.
-        factors: `df`, `statistic` (F) and `p`, for each factor, interaction or other term of several
-            coefficients, all of them together.
+        factors: `df`, `statistic` (F), `p` and F's `error_df`, for all the coefficients of each factor,
+            interaction or other term that has several.
         smooths: `df`, `statistic` (F) and `p`, for each penalised term, and each level of a `by`.
-        variances: `sd` and `variance`, of each random term and of the residuals at weight 1.
-        r2: The share of the sum of squares about the mean that the model explains, random effects included.
+        variances: `sd`, `variance`, `df` and `p`, of each random term and of the residuals at weight 1. With
+            several random terms, this test has more power than mgcv's in `smooths`.
+        r2: The share of the sum of squares about the mean that the model explains, after any offset.
         adjusted_r2: 1 − (1 − R²)(n − 1)/(n − df).
         aic: `fit.aic`.
         n: The rows that the fit uses.
@@ -62,7 +63,10 @@ class Summary:
 
     def _tables(self) -> Iterator[tuple[str, Any]]:
         for name, title in _TITLES.items():
-            if len(table := getattr(self, name)) > (name == "variances"):
+            table = getattr(self, name)
+            if name == "smooths":  # the random terms are shown once, with their stronger test
+                table = table[~table.index.isin(self.variances.index)]
+            if len(table) > (name == "variances"):
                 yield title, table.rename_axis(None)
 
     def __repr__(self) -> str:
@@ -79,21 +83,31 @@ class Summary:
 
 _COLUMNS = {
     "p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.2g}",
+    "error_df": "{:,.1f}".format,
     "df": lambda df: readable(round(abs(df), 2)),
 }
-_FORMATS = {"float_format": readable, "formatters": _COLUMNS}
+_FORMATS = {"na_rep": "", "float_format": readable, "formatters": _COLUMNS}
 
 
 def _solution(problem: AdditiveProblem, value: Array) -> tuple:
     """The arrays of `Estimates`, and the sum of squares about the mean."""
     lam, whitener, pilot = problem.lams(value), problem.exact_whitener(value), problem.response.pilot
     _, products, squares = problem.response.about(pilot.at[1:].set(0), problem.sums)
-    penalties, total = (
-        lam[:, None] * problem.penalties.diagonals(),
-        squares - products[0] ** 2 / problem.gram[0, 0],
+    dfs, traces = 1 - problem._shrinkage(lam, whitener), problem._traces(lam, whitener)[:2]
+    arrays = whitener, lam[:, None] * problem.penalties.diagonals(), problem.anchors(), dfs, traces
+    return problem._solve(whitener)[0], *arrays, squares - products[0] ** 2 / problem.gram[0, 0]
+
+
+def _unexplained(fit: Fit, rss: float, total: float) -> float:
+    """1 − R². Under correlated errors the sums are of whitened rows, so it takes the rows themselves."""
+    problem: Any = fit.problem
+    if problem.design.correlation is None:
+        return rss / total
+    weights, residuals = np.asarray(fit.weights), np.nan_to_num(fit.residuals)
+    y = np.nan_to_num(
+        fit.layout.restore(np.asarray(fit._given[0]) - problem.offset(np.asarray(problem.design.x)))
     )
-    dfs = 1 - problem._shrinkage(lam, whitener)
-    return problem._solve(whitener)[0], whitener, penalties, problem.anchors(), dfs, total
+    return weights @ residuals**2 / (weights @ (y - np.average(y, weights=weights)) ** 2)
 
 
 def summarize(fit: Fit) -> Summary:
@@ -105,15 +119,17 @@ def summarize(fit: Fit) -> Summary:
         )
     if np.isnan(fit.choice.value).any():
         raise ValueError(f"This fit failed, so it has no summary. {Status(int(fit.status)).message}")
-    (theta, whitener, penalties, anchors, dfs, total), spread, sums = jax.device_get(
+    (theta, whitener, penalties, anchors, dfs, traces, total), spread, sums = jax.device_get(
         (fit._read(_solution), fit._required_spread(), problem.sums)
     )
-    estimates = Estimates(theta, whitener, sums, penalties, anchors, dfs, spread.sigma2, spread.freedom)
+    estimates = Estimates(
+        theta, whitener, sums, penalties, anchors, dfs, traces, spread.sigma2, spread.freedom
+    )
     model, n = problem.model, int(fit.n)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
         tables = _tables(fit, Tests(estimates, np.array(model.random, bool), problem._estimated))
-        r2 = float(1 - spread.rss / total)
-        adjusted = float(1 - (1 - r2) * (problem.n - 1) / (problem.n - spread.df))
+        r2 = float(1 - _unexplained(fit, spread.rss, total))
+        adjusted = float(1 - (1 - r2) * (n - 1) / (n - spread.df))
     left_out, aic = max(fit.layout.size - n, 0), float(fit.aic)
     rows = f"n = {n:,}" + f" ({left_out:,} more left out, with a missing value or weight 0)" * bool(left_out)
     lines = [
@@ -121,6 +137,10 @@ def summarize(fit: Fit) -> Summary:
         + f", λ {fit.method}" * bool(model.tuned),
         f"R² {r2:.3f}, adjusted {adjusted:.3f}, AIC {aic:,.1f}",
     ]
+    if (means := int(problem.n)) < n:
+        lines.append(
+            f"Rows with the same x and series were averaged, to {means:,}. For subjects, give AR1 `by`."
+        )
     title = str(fit.labels) or "Additive fit"
     return Summary(*tables, r2, adjusted, aic, n, left_out, title, lines + notes(fit))
 
@@ -141,7 +161,8 @@ def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:
             for name, row in zip(label.coefficients, identity[own], strict=True):
                 add_coefficient(name, row)
             if len(label.coefficients) > 1 or label.coefficients[0].endswith("]"):
-                factors.append((label.name, len(label.coefficients), *tests.wald(identity[own])[2]))
+                *_, test, freedom = tests.wald(identity[own])
+                factors.append((label.name, len(label.coefficients), *test, freedom))
             continue
         names = [label.name]
         if isinstance(term, By) and term.levels:
@@ -149,14 +170,21 @@ def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:
             names = [f"{label.name}[{level}]" for level in levels]
         ends = np.linspace(own.start, own.stop, len(names) + 1).round().astype(int)
         for name, part in zip(names, map(slice, ends, ends[1:]), strict=True):
-            test = tests.smooth if np.any(tests.penalty[part] == 0) else tests.variance
-            smooths.append((name, np.sum(tests.dfs[part]), *test(part)))
+            test = tests.smooth(part) if np.any(tests.penalty[part] == 0) else tests.variance(part)
+            smooths.append((name, np.sum(tests.dfs[part]), *test))
         if isinstance(term, Random):
-            variances.append((label.name, tests.sigma2 / tests.penalty[own.start]))
-    variances.append(("Residual", tests.sigma2))
+            test = tests.variance(own, as_mgcv=False) if sum(model.random) > 1 else test
+            variances.append(
+                (label.name, tests.sigma2 / tests.penalty[own.start], np.sum(tests.dfs[own]), test.p)
+            )
+    variances.append(("Residual", tests.sigma2, tests.freedom, np.nan))
     return (
         new_table(coefficients, ["estimate", "se", "statistic", "p"], "term"),
-        new_table(factors, ["df", "statistic", "p"], "term"),
+        new_table(factors, ["df", "statistic", "p", "error_df"], "term"),
         new_table(smooths, ["df", "statistic", "p"], "term"),
-        new_table([(name, own**0.5, own) for name, own in variances], ["sd", "variance"], "term"),
+        new_table(
+            [(name, own**0.5, own, *rest) for name, own, *rest in variances],
+            ["sd", "variance", "df", "p"],
+            "term",
+        ),
     )

@@ -70,9 +70,11 @@ def explain(problem: Problem, status: Status, labels: Labels) -> str:
     if len(names) == 1:
         return (
             f"The data do not determine {names[0]}{through}. A variable is constant, or a level or a "
-            "combination of levels has too few rows. Merge levels, or drop the term."
+            "combination of levels has too few rows. Merge levels, or drop the term. "
+            "interaction(a, b) has only the combinations that occur."
         )
     hint = " A smooth holds its variable's straight line. Beside s(x), use ti for te, or order=1 with `by`."
+    hint += " Each level of a `by` needs two distinct x." * any("by=" in name for name in names)
     smooth = any(not labels.terms[j].coefficients for j in faulty)
     return (
         f"The terms {' and '.join(names)} are collinear{through}. Drop one, or merge levels." + hint * smooth

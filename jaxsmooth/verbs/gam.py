@@ -8,8 +8,9 @@ import numpy as np
 from jaxsmooth.errors.options import Errors, listed, series_labels
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.arrays import as_floats
-from jaxsmooth.inputs.formulas.expressions import columns_of, formulaic, read_table
+from jaxsmooth.inputs.formulas.expressions import formulaic
 from jaxsmooth.inputs.formulas.model import Formula
+from jaxsmooth.inputs.formulas.tables import columns_of, count_rows, read_table
 from jaxsmooth.inputs.observations import read_observations
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.search import Descent, Grid
@@ -58,7 +59,7 @@ def gam(
     if (by := series_labels(errors)) is not None:
         require_aligned(data=data, by=by)
         errors = [replace(own, by=column(by)) if hasattr(own, "by") else own for own in listed(errors)]
-    scale, rows = sigma if weights is None else weights, max(np.size(own) for own in columns.values())
+    scale, rows = sigma if weights is None else weights, count_rows(columns)
     if np.shape(scale) not in ((), (rows,)):
         raise ValueError(
             f"`weights` or `sigma` has shape {np.shape(scale)}. Give one for each of {rows} rows."

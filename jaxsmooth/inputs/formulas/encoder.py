@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxsmooth.inputs.dates import is_pandas
 from jaxsmooth.inputs.factors import is_factor
-from jaxsmooth.inputs.formulas.expressions import columns_of, read_table
 from jaxsmooth.inputs.formulas.parts import Coded, Part
+from jaxsmooth.inputs.formulas.tables import columns_of, read_table
 from jaxsmooth.support.checks import require_result_size
 
 
@@ -57,7 +57,10 @@ class Encoder:
         if is_pandas(values, "Series") and set(self.columns) <= set(map(str, values.index[:1000])):
             return read_table(columns_of(dict(values)) or {}, self.columns, name), ()
         if (columns := columns_of(values)) is not None:
-            table = read_table(columns, self.columns or list(columns)[:1], name)
+            remedy = f"Give it {self.columns}" + (
+                "." if self.is_term else ", or `exclude` that column's terms."
+            )
+            table = read_table(columns, self.columns or list(columns)[:1], name, remedy)
             return table, (len(table),)
         if self.is_term and not isinstance(self.parts[0][0], Coded):
             return None
@@ -83,8 +86,8 @@ class Encoder:
         )
 
 
-def refuse_infinite(column: np.ndarray, name: Any, counts: Any = True) -> None:
-    if np.any(bad := np.isinf(column) & counts):
+def refuse_infinite(column: np.ndarray, name: Any) -> None:
+    if np.any(bad := np.isinf(column)):
         row = np.argmax(bad)
         raise ValueError(
             f"{name} is {column[row]} in row {row}, counting from 0. Drop the row, or set it to NaN."

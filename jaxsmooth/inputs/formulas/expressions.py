@@ -4,71 +4,24 @@ import ast
 import builtins
 import dataclasses
 import importlib
-from collections.abc import Collection, Iterable, Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from jaxsmooth.inputs.dates import find_times, is_pandas
-from jaxsmooth.inputs.factors import is_factor
+from jaxsmooth.inputs.dates import is_pandas
+from jaxsmooth.inputs.formulas.tables import count_rows, interaction, pandas
 from jaxsmooth.support.optional import load
 from jaxsmooth.support.text import nearest
 
 SMOOTHS = ("s", "te", "ti", "re")
+_FROM_R = {"factor": "C", "as_factor": "C", "ordered": "C", "ns": "cr"}
 
 
 def formulaic(module: str = "") -> Any:
     return load(f"formulaic.{module}".rstrip("."), extra="formula")
-
-
-def pandas() -> Any:
-    return load("pandas", extra="formula")
-
-
-def columns_of(data: Any) -> dict[str, Any] | None:
-    """The columns of a frame or a mapping, by name. A name that two columns have gets None."""
-    if type(data).__name__ == "LazyFrame":
-        raise TypeError("A LazyFrame holds no values yet. Call .collect() on it first.")
-    if hasattr(data, "get_columns"):
-        return {column.name: column for column in data.get_columns()}
-    if not (is_pandas(data, "DataFrame") or isinstance(data, Mapping)):
-        return None
-    columns: dict[str, Any] = {}
-    for name, column in data.items():
-        columns[str(name)] = None if str(name) in columns else column
-    return columns
-
-
-def read_table(columns: Mapping[str, Any], names: Iterable[str], argument: str) -> Any:
-    """Those columns as a pandas frame, with text as categories."""
-    found = {}
-    for name in names:
-        if name not in columns:
-            raise ValueError(f"`{argument}` has no column {name!r}. {nearest(name, columns)}")
-        if columns[name] is None:
-            raise ValueError(f"`{argument}` has two columns called {name!r}. Rename one.")
-        found[name] = _as_pandas(columns[name], name)
-    if not any(map(np.ndim, found.values())):
-        found = {name: [value] for name, value in found.items()}
-    table = pandas().DataFrame(found, copy=False)
-    for name, column in table.items():
-        if is_factor(column) and column.dtype.kind != "b":
-            table[name] = column.astype("category")
-    return table
-
-
-def _as_pandas(column: Any, name: str) -> Any:
-    """Polars' own conversion would need PyArrow."""
-    if not type(column).__module__.startswith("polars"):
-        return column
-    if (times := find_times(column, name)) is not None:
-        dated = pandas().Series(times.array)
-        return dated if times.zone is None else dated.dt.tz_localize("UTC").dt.tz_convert(times.zone)
-    if type(column.dtype).__name__ == "Enum":
-        return pandas().Categorical(column.to_list(), column.dtype.categories.to_list())
-    exact = column.dtype.is_integer() and column.null_count()  # NumPy would round long ids
-    return pandas().array(column.to_list()) if exact else column.to_numpy()
 
 
 def parse(text: str) -> ast.expr:
@@ -107,14 +60,18 @@ def _has_rows(value: Any, rows: int) -> bool:
     return isinstance(shape := getattr(value, "shape", None), tuple) and shape[:1] == (rows,)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Expression:
-    """A column, or a function of columns. Its first call settles any state, such as a mean to subtract."""
+    """A column, or a function of columns. Its first call settles the state of a transform such as `scale`."""
 
     text: str
     columns: tuple[str, ...]
-    context: dict[str, Any] = dataclasses.field(default_factory=dict)  # what it takes from the caller
+    context: dict[str, Any] = dataclasses.field(default_factory=dict)  # the other names that it reads
     state: dict = dataclasses.field(default_factory=dict)
+    code: str = ""  # what is run
+
+    def __post_init__(self) -> None:
+        self.code = self.text
 
     @classmethod
     def of_column(cls, name: str, columns: Collection[str]) -> "Expression":
@@ -129,20 +86,20 @@ class Expression:
         if isinstance(node, ast.Name):
             return cls.of_column(node.id.strip("`"), columns)
         text, (functions, values) = ast.unparse(node), _names(node)
-        usual = {*formulaic("transforms").TRANSFORMS, *dir(builtins)}
+        if any(isinstance(inner, ast.BitXor) for inner in ast.walk(node)):
+            raise ValueError(f"In {text}, ^ would be Python's exclusive or. Write a power as **.")
+        transforms = formulaic("transforms").TRANSFORMS
+        context = formulaic("utils.layered_mapping").LayeredMapping(context, {"interaction": interaction})
+        usual = {*transforms, *dir(builtins)}
         own = {name: context[name] for name in functions if callable(context.get(name))}
         for name in functions - usual - own.keys():
             if name in SMOOTHS:
                 raise ValueError(f"{name}(…) is inside {text}. Make it a term of its own.")
-            known = [
-                *SMOOTHS,
-                "offset",
-                *formulaic("transforms").TRANSFORMS,
-                *[f"np.{name}"] * hasattr(np, name),
-            ]
-            raise ValueError(f"The formula calls {name}, which is not defined. {nearest(name, known)}")
+            meant = f"np.{name}" if hasattr(np, name) else _FROM_R.get(name, name)
+            hint = nearest(meant, [*SMOOTHS, "offset", "interaction", *transforms, *{meant} - {name}])
+            raise ValueError(f"The formula calls {name}, which is not defined. {hint}")
         # Data from outside the frame would not follow the rows of a prediction.
-        rows, outside = max(map(np.size, columns.values())), [name for name in values if name not in columns]
+        rows, outside = count_rows(columns), [name for name in values if name not in columns]
         own |= {
             name: context[name] for name in outside if name in context and not _has_rows(context[name], rows)
         }
@@ -152,13 +109,60 @@ class Expression:
             cls.of_column(next((name for name in outside if name != "np"), text), columns)
         return cls(text, tuple(name for name in values if name in columns), own)
 
+    @property
+    def is_column(self) -> bool:
+        return self.columns == (self.text,)
+
+    @property
+    def names_levels(self) -> bool:
+        """Whether it marks its values as labels."""
+        return not self.is_column and self.text.startswith(("C(", "interaction("))
+
+    def _run(self, code: str, table: Any, state: dict) -> Any:
+        data = {name: widened(table[name], self.names_levels) for name in self.columns}
+        values = evaluate(code, data, self.context, state)
+        return getattr(values, "__wrapped__", values)
+
+    def settle(self, table: Any) -> None:
+        """Fix each number that it takes from a whole column, such as a mean, for new rows too."""
+        if self.is_column:
+            return
+        settled = self
+
+        class Fix(ast.NodeTransformer):
+            def visit_Call(self, node: ast.Call) -> ast.expr:
+                self.generic_visit(node)
+                functions, names = _names(node)
+                is_own = set(names) <= {*settled.columns, *settled.context, "np"} and "C" not in functions
+                if node is tree or not (is_own and set(names) & set(settled.columns)):
+                    return node
+                if not pandas().api.types.is_scalar(
+                    value := settled._run(code := ast.unparse(node), table, {})
+                ):
+                    return node
+                settled.context[name := f"_fixed_{zlib.crc32(code.encode())}"] = value
+                return ast.Name(name, ast.Load())
+
+        tree, state = parse(self.text), {}  # type: ignore[var-annotated]
+        self.code = ast.unparse(Fix().visit(tree))
+        whole, last = (
+            pandas().DataFrame(self._run(self.code, rows, state)).to_numpy() for rows in (table, table[-2:])
+        )
+        is_numeric = whole.dtype.kind == last.dtype.kind == "f"
+        if not (
+            np.allclose(whole[-2:], last, 1e-9, 0, True)
+            if is_numeric
+            else str(whole[-2:].tolist()) == str(last.tolist())
+        ):
+            raise ValueError(
+                f"{self.text} depends on other rows, so it cannot predict. Make it a column of `data`."
+            )
+
     def __call__(self, table: Any) -> Any:
         """Its values, as a pandas column."""
-        if self.columns == (self.text,):
+        if self.is_column:
             return table[self.text]
-        data = {name: table[name] for name in self.columns}
-        values = evaluate(self.text, data, self.context, self.state)
-        values = getattr(values, "__wrapped__", values)
+        values = self._run(self.code, table, self.state)
         if np.shape(values) != (len(table),):
             raise ValueError(
                 f"{self.text} has shape {np.shape(values)}. It must give one value for each row."
@@ -177,6 +181,11 @@ class Expression:
             key: importlib.import_module(state["context"][key]) for key in state.pop("modules")
         }
         vars(self).update(state)
+
+
+def widened(column: Any, is_label: bool) -> Any:
+    """Numbers as float64, since a power of integers overflows without a word."""
+    return column.astype(float) if column.dtype.kind in "iuf" and not is_label else column
 
 
 def evaluate(text: str, data: Mapping[str, Any], context: Mapping[str, Any], state: dict) -> Any:

@@ -1,14 +1,15 @@
 """The model that a formula states."""
 
 import ast
+import contextlib
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsmooth.inputs.arrays import as_floats
-from jaxsmooth.inputs.factors import is_factor
 from jaxsmooth.inputs.formulas.encoder import Encoder, refuse_infinite
 from jaxsmooth.inputs.formulas.expressions import (
     SMOOTHS,
@@ -17,9 +18,9 @@ from jaxsmooth.inputs.formulas.expressions import (
     evaluate,
     formulaic,
     parse,
-    read_table,
 )
-from jaxsmooth.inputs.formulas.parts import Part, Source, Stated, code_terms
+from jaxsmooth.inputs.formulas.parts import Part, Source, Stated, code_terms, require_measurements
+from jaxsmooth.inputs.formulas.tables import read_table
 from jaxsmooth.inputs.labels import Labels, TermLabel, Variable
 from jaxsmooth.inputs.settings import with_levels
 from jaxsmooth.smoothers.pspline import PSpline
@@ -34,6 +35,7 @@ _VARIABLES = {"s": (1,), "te": (2, 3), "ti": (2, 3), "re": (1, 2), "offset": (1,
 _USAGE = (
     "The forms are s(x), te(a, b), ti(a, b), re(g), re(g, x) and offset(z). Three variables suit te and ti."
 )
+_NESTING = "For b within a, write re(a) + re(interaction(a, b))."
 _SURFACE_KNOTS = {2: 4, 3: 2}  # for 64 and 216 functions
 _FROM_MGCV = {
     "k": "For k functions, give knots=k − 4.",
@@ -56,6 +58,8 @@ class Call(NamedTuple):
         text, function, given = ast.unparse(node), str(called(node)), {k.arg: k.value for k in node.keywords}
         if len(node.args) not in _VARIABLES[function]:
             raise ValueError(f"{text} has {len(node.args)} variables. {_USAGE}")
+        if function == "re" and isinstance(getattr(node.args[0], "op", None), ast.Div | ast.Mult | ast.Add):
+            raise ValueError(f"{text} would do arithmetic on labels. {_NESTING}")
         spline = [field.name for field in dataclasses.fields(PSpline)]
         known = {"re": ["lam"], "offset": []}.get(function, [*spline, "by", "shared"])
         for name in given.keys() - set(known):
@@ -110,6 +114,7 @@ class Formula:
             hint = (
                 "For (1 | g), write re(g)." if "|" in text else "Put an awkward column's name in `backticks`."
             )
+            hint = _NESTING if re.search(r"re\([^()]*:", text) else hint
             raise ValueError(f"The formula cannot be read: {str(error).splitlines()[0]} {hint}") from error
         left, right = (getattr(parsed, side, None) for side in ("lhs", "rhs"))
         if not all(isinstance(side, formulaic().SimpleFormula) for side in (left, right)):
@@ -152,30 +157,29 @@ class Formula:
         calls = [term for term in self.terms + self.offsets if isinstance(term, Call)]
         used = [self.response, *self.expressions.values(), *(own for call in calls for own in call.variables)]
         table = read_table(self._columns, dict.fromkeys(name for own in used for name in own.columns), "data")
-        values = self.response(table)
-        if is_factor(values) and values.dtype.kind != "b":
-            raise TypeError(
-                f"The response {self.response.text} holds text or categories. Convert it to numbers."
-            )
+        require_measurements(values := self.response(table), f"The response {self.response.text}")
         y = as_floats(values, self.response.text)
-        live = ~np.any([np.isnan(y), *(column.isna() for _, column in table.items())], axis=0) & weighed
+        missing = np.any([table[name].isna() for own in used[1:] for name in own.columns], axis=0)
+        live = _require_rows(~missing & ~np.isnan(y) & weighed, table)
+        for expression in used[1:]:
+            expression.settle(table if live.all() else table[live])
         while True:  # a function such as a log can lose more rows
-            if not live.any():
-                empty = [name for name, column in table.items() if column.isna().all()]
-                raise ValueError(
-                    "No row is complete, with a positive weight." + f" Drop {empty}." * bool(empty)
-                )
-            model, labels = self._on_rows(table, table if live.all() else table[live])
+            rows = table if live.all() else table[live]
+            model, labels = self._on_rows(table, rows)
             with_levels(labels, model, None)[0].check_columns(len(labels.x))  # before x takes its memory
-            x = labels.encoder.encode(table, strict=False)
-            if not np.any(live & (lost := np.isnan(x).any(axis=1))):
+            x = labels.encoder.encode(rows, strict=False)
+            if not (lost := np.isnan(x).any(axis=1)).any():
                 break
-            live &= ~lost
-        for name, column in zip([self.response.text, *labels.x_names(x.shape[1])], [y, *x.T], strict=True):
-            refuse_infinite(column, name, live)
+            live[live] = ~lost
+            _require_rows(live, table)
         if not live.all():
-            x[np.isinf(x).any(axis=1) | table[labels.encoder.columns].isna().any(axis=1).to_numpy()] = np.nan
-            y = np.where(np.isinf(y), np.nan, y)
+            x, own, idle = np.full((len(y), x.shape[1]), np.nan), x, ~live & ~missing
+            with contextlib.suppress(ValueError, formulaic("errors").FormulaicError):  # bs() has bounds
+                x[idle] = labels.encoder.encode(table[idle], strict=False)
+            x[np.isinf(x)], y = np.nan, np.where(np.isinf(y) & ~live, np.nan, y)
+            x[live] = own
+        for name, column in zip([self.response.text, *labels.x_names(x.shape[1])], [y, *x.T], strict=True):
+            refuse_infinite(column, name)
         return model, labels, x, y
 
     def _on_rows(self, data: Any, table: Any) -> tuple[Additive, Labels]:
@@ -200,3 +204,10 @@ class Formula:
             self.text, tuple(zip(parts, places, strict=True)), len(columns), data, len(self.offsets)
         )
         return model, Labels(columns, (self.response.text,), tuple(names), encoder)
+
+
+def _require_rows(live: np.ndarray, table: Any) -> np.ndarray:
+    if not live.any():
+        empty = [name for name, column in table.items() if column.isna().all()]
+        raise ValueError("No row has every variable and a positive weight." + f" Drop {empty}." * bool(empty))
+    return live

@@ -10,13 +10,21 @@ import numpy as np
 
 from jaxsmooth.inputs.dates import DATES, DURATIONS, find_times, to_days
 from jaxsmooth.inputs.factors import find_levels, is_factor, to_codes
-from jaxsmooth.inputs.formulas.expressions import Expression, formulaic
+from jaxsmooth.inputs.formulas.expressions import Expression, formulaic, widened
 from jaxsmooth.inputs.frames import read_column, require_kind
 from jaxsmooth.inputs.labels import TermLabel, Variable
 from jaxsmooth.smoothers.modelled import Coding
 from jaxsmooth.smoothers.terms.factor import Factor, Parametric
 from jaxsmooth.smoothers.terms.term import Term
 from jaxsmooth.support.checks import MAX_BASIS_SIZE
+
+
+def require_measurements(values: Any, name: str) -> None:
+    if is_factor(values) and values.dtype.kind != "b":
+        raise TypeError(
+            f"{name} holds text or categories, where the formula needs numbers or dates. Convert it with "
+            "pandas.to_numeric or pandas.to_datetime. A factor stands alone, in re(), or as `by`."
+        )
 
 
 class Source(NamedTuple):
@@ -30,15 +38,11 @@ class Source(NamedTuple):
     def of(cls, expression: Expression, table: Any, coding: Coding | None = None) -> Self:
         """With a `coding`, it may be a factor."""
         name, values = expression.text, expression(table)
-        if coding is not None and name.startswith("C("):  # formulaic's mark of a factor
+        if coding is not None and expression.names_levels:
             coding = coding._replace(may_be_number=False)
         if coding is not None and (variable := find_levels(values, Variable(name), coding, name)).levels:
             return cls(expression, variable)
-        if is_factor(values) and values.dtype.kind != "b":
-            raise TypeError(
-                f"{name} holds text or categories, where the formula needs numbers. Convert it with "
-                f"pandas.to_numeric or pandas.to_datetime, or use it as a factor: alone, in re() or as `by`."
-            )
+        require_measurements(values, name)
         return cls(expression, replace(read_column(values, name, exact=True)[1], name=name))
 
     def from_start(self, table: Any) -> Self:
@@ -49,6 +53,7 @@ class Source(NamedTuple):
         name, values = self.expression.text, self.expression(table)
         if self.variable.levels is not None:
             return to_codes(values, self.variable, name, strict)
+        require_measurements(values, name)
         array, variable = read_column(values, name, exact=False)
         require_kind(array, variable, self.variable, name)
         return array if self.origin is None else array - self.origin
@@ -110,8 +115,10 @@ def _for_formulaic(table: Any, factors: Any) -> tuple[Any, dict]:
             table[name] = column.astype("category").cat.remove_unused_categories()
         elif (times := find_times(column, name)) is not None:
             table[_in_days(name)] = to_days(times)[0]
-        elif is_bare:
+        elif is_bare and not any(own.names_levels and name in own.columns for own in factors):
             table[name] = read_column(column, name, exact=False)[0]
+        else:
+            table[name] = widened(column, any(own.names_levels and name in own.columns for own in factors))
     return table, {key: value for factor in factors for key, value in factor.context.items()}
 
 
@@ -131,7 +138,7 @@ def _require_levels(term: Any, expressions: dict[str, Expression], table: Any) -
     """Before formulaic makes a column for each combination."""
     counts = {}
     for name in (factor.expr for factor in term.factors if factor.expr in expressions):
-        if name.startswith("C(") or (name in table and is_factor(table[name])):
+        if expressions[name].names_levels or (name in table and is_factor(table[name])):
             counts[name] = expressions[name](table).nunique()
             if counts[name] < 2:
                 raise ValueError(f"{name} has one level in the rows that the fit uses. Drop it.")
@@ -147,19 +154,21 @@ def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any)
     types = formulaic("parser.types")
     rows, context = _for_formulaic(table, expressions.values())
 
-    def dated(factor: Any) -> Any:
+    def as_run(factor: Any) -> Any:
+        if factor.eval_method.value == "python":
+            return types.Factor(expressions[factor.expr].code, eval_method="python")
         is_date = factor.expr in table and find_times(table[factor.expr], factor.expr) is not None
         return types.Factor(_in_days(factor.expr), eval_method="lookup") if is_date else factor
 
     for term in terms:
         _require_levels(term, expressions, table)
-    coded = [types.Term(map(dated, term.factors)) for term in terms]
+    coded = [types.Term(map(as_run, term.factors)) for term in terms]
     formula = formulaic().Formula([types.Term([types.Factor("1", eval_method="literal")]), *coded])
     spec = formula.get_model_matrix(rows, context=context, output="sparse", na_action="ignore").model_spec
     kinds = {name: kind.value for name, (kind, _) in spec.encoder_state.items()}
 
     def sources(expression: Expression) -> list[Source]:
-        if kinds.get(expression.text) == "categorical":
+        if kinds.get(expression.code) == "categorical":
             return [Source.of(expression, table, Coding(None))]
         raw = (Expression(column, (column,)) for column in expression.columns)
         return [Source.of(own, table, Coding(None, may_be_number=True)) for own in raw]
@@ -175,7 +184,10 @@ def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any)
         found = tuple(
             {source.expression.text: source for factor in factors for source in sources(factor)}.values()
         )
-        label = TermLabel(name, name, tuple(own.column_names))
+        names = own.column_names
+        for factor in factors:
+            names = [column.replace(factor.code, factor.text) for column in names]
+        label = TermLabel(name, name, tuple(names))
         # The usual contrasts of one factor need a column of codes, not one for each level.
         if list(label.coefficients) == Factor().coefficient_names([name], [found[0].variable.levels or ()]):
             yield Stated(Part(found), Factor(), label)

@@ -52,4 +52,4 @@ def draw_surface(fit: Fit, ax: Any, options: Options, level: int | None = None) 
     contours = ax.contourf(*placed(grid), heights, **{"levels": levels, "extend": extend} | options.contours)
     ax.figure.colorbar(contours, ax=ax, label=as_text(title))
     if len(x) <= CROWD and live.any() and (options.residuals or options.rug):
-        ax.plot(*placed(x.T), ".", color="white", markersize=2)
+        ax.plot(*placed(x.T), ".", color="white", markeredgecolor="0.2", markeredgewidth=0.3, markersize=3.5)

@@ -34,7 +34,7 @@ from jaxsmooth.results.plot.curves import (
 )
 from jaxsmooth.results.plot.surfaces import draw_surface
 from jaxsmooth.results.tables import own_x
-from jaxsmooth.results.terms import TermFit, some_terms
+from jaxsmooth.results.terms import TermFit, gap_of, some_terms
 from jaxsmooth.smoothers.terms.additive import Additive
 from jaxsmooth.smoothers.terms.by import By
 from jaxsmooth.smoothers.terms.linear import Linear
@@ -96,8 +96,15 @@ def _live_rows(term: TermFit, options: Options) -> tuple[np.ndarray, np.ndarray 
 
 def _legend(ax: Any, lines: list, title: str) -> None:
     if 1 < len(lines) <= COLOURS:
+        size = "small" if len(lines) <= 3 else "x-small"
+        ax.set_ymargin(0.05 * len(lines))  # room for it
         ax.legend(
-            handles=lines, title=as_text(title), frameon=False, fontsize="small", title_fontsize="small"
+            handles=lines,
+            title=as_text(title),
+            frameon=False,
+            fontsize=size,
+            title_fontsize=size,
+            ncols=1 + len(lines) // 4,
         )
 
 
@@ -154,7 +161,7 @@ def _variables(term: Any) -> list[tuple[Any, np.ndarray]]:
 
 
 def _draw_unpenalized(term: Any, ax: Any, options: Options) -> None:
-    """The term at rows of the data, ± t × se. Without a factor, whose first level is 0, it is centred."""
+    """The term at rows of the data, ± t × se. A factor's first level is 0, and a line is centred."""
     if options.deriv != 0:
         raise ValueError(
             f"The term {term.name} has no derivative. Plot the others: fit.terms[…].plot(deriv=…)."
@@ -179,9 +186,17 @@ def _draw_unpenalized(term: Any, ax: Any, options: Options) -> None:
         x[:, -1] = 0
 
     def at(rows: Any) -> list[np.ndarray]:
-        estimate, se = map(np.asarray, part._with_se(x[rows]))
+        fit, points = (
+            (part, x[rows]) if middles is None else (gap_of(part), {0: x[rows], 1: x[middles[cell[rows]]]})
+        )
+        estimate, se = map(np.asarray, fit._with_se(points))
         margin = stdtrit(min(float(term._spread.freedom), 1e12), (1 + options.level) / 2) * se
         return [estimate] if options.kind is None else [estimate, estimate - margin, estimate + margin]
+
+    middles = None  # a row of each level, at which its line is drawn as 0
+    if factors and len(numbers) == 1:
+        order = np.lexsort((np.abs(numbers[0][1] - numbers[0][1].mean()), cell))
+        middles = order[np.searchsorted(cell[order], np.arange(len(cells)))]
 
     effect = f"effect on {term.labels.y_name}"
     if len(numbers) > 1:
@@ -257,13 +272,12 @@ def _draw_levels(
         if len(values) > 1:
             ax.vlines(along, values[1][own], values[2][own], color=points[-1].get_color())
     names = [as_text(level) for level in factors[0].levels]
-    step = 1 + len(names) // 25
-    slant = (
-        {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
-        if max(map(len, names)) * len(names[::step]) > 36
-        else {}
-    )
-    ax.set_xticks(range(0, len(names), step), names[::step], **slant)
+    step, style = 1 + len(names) // 36, {}
+    if len(names) > 10:
+        style = {"rotation": 90, "fontsize": "small" if len(names) <= 20 else "xx-small"}
+    elif max(map(len, names)) * len(names) > 36:
+        style = {"rotation": 25, "ha": "right", "rotation_mode": "anchor", "fontsize": "small"}
+    ax.set_xticks(range(0, len(names), step), names[::step], **style)
     ax.set_xlim(-0.5, len(names) - 0.5)
     ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     name_axis(ax.xaxis, factors[0].name)
