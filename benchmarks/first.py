@@ -43,7 +43,7 @@ SCRIPTS = {
         "show(gam(y ~ s(x.1, k = 20) + s(x.2, k = 20) + s(x.3, k = 20), data = data(1000, 3), "
         "method = 'REML'))",
     ),
-    "A formula with random effects, its summary and plot": (
+    "A formula, with its summary and plot": (
         "fit = js.gam('weight ~ s(day, by=diet) + diet + re(chick)', js.datasets.chicks())\n"
         "repr(fit.summary()); fit.plot()[0].figure.canvas.draw()",
         "show(gam(weight ~ s(Time, by = Diet) + Diet + s(Chick, bs = 're'), method = 'REML', "

@@ -12,9 +12,7 @@ from benchmarks import first, mcmc
 from benchmarks.__main__ import JOBS
 from benchmarks.harness import measure
 
-CORE = (
-    "bands definitions differential errors local projection pspline reference search several smoothing_spline"
-)
+CORE = "bands definitions differential errors local projection pspline reference search several smoothing_spline terms"
 
 
 def main() -> None:

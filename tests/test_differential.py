@@ -451,6 +451,8 @@ CASES = [
     (mixed, reweighted, 20_000, False),
     (mixed, accelerated(batch), 240, False),
     (by_level, alone, 240, True),
+    (by_level, alone, 4200, False),  # 4,096 rows: a pass for each level
+    (by_level, in_haste, 240, False),
 ]
 
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.linalg import block_diag, null_space
 from smoothers import spline_matrices
 from test_several import defined_reml
@@ -167,7 +168,7 @@ def test_parts_and_differences_match_the_definition(case):
     check(gap.estimate, gap.se, defined.rows(a) - defined.rows(b))
     for j in (0, count - 1):
         own = np.array(fit.smoother.term_columns[j])
-        check(*fit.terms[j]._with_se(a[:, own]), defined.rows(a, [j]))
+        check(fit.terms[j].predict(a[:, own]), fit.terms[j].se(a[:, own]), defined.rows(a, [j]))
 
 
 def test_reml_is_at_the_minimum_of_its_definition(case):
@@ -271,6 +272,17 @@ def test_a_map_and_a_batch_give_each_curve_its_own_fit():
     for fits in (js.fit(x, curves, SMALL), jax.jit(jax.vmap(lambda y: js.fit(x, y, SMALL)))(curves)):
         assert_allclose(fits.predict(x, exclude=0), [fit.predict(x, exclude=0) for fit in alone], atol=1e-7)
     assert_allclose(fits[1].summary().smooths, alone[1].summary().smooths, rtol=1e-6)
+
+
+def test_the_panels_of_unpenalised_terms_show_their_fits():
+    x, y, weights = survey()
+    fit = js.fit(x, y, VARYING, weights=weights)
+    cells, lines = (fit.terms[j].plot() for j in (3, 5))
+    points = [[0, 1], [1, 1], [2, 1]]
+    assert_allclose(cells.lines[1].get_ydata(), fit.terms[3].predict(points), atol=1e-12)
+    lengths = [np.ptp(segment[:, 1]) for segment in cells.collections[1].get_segments()]
+    assert_allclose(lengths, 2 * stats.t.isf(0.025, N - fit.df) * fit.terms[3].se(points), atol=1e-12)
+    assert_allclose([np.polyfit(*line.get_data(), 1)[0] for line in lines.lines[::2]], fit.terms[5].coef)
 
 
 def test_labels_of_any_kind_give_the_fit_of_their_codes():

@@ -7,7 +7,7 @@ others are q effects for each level of one factor, term after term.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # which loads each of its modules when that is first used
 
 _MOST_EIGENVALUES = 1024  # more eliminated effects than this are tested by two moments
 
@@ -68,7 +68,7 @@ class Tests:
         slope, freedom = np.append(shares, 1 - np.sum(shares)), self.freedom
         if len(shares):
             freedom = np.clip(1 / (slope @ np.linalg.solve(self.information, slope)), 1, freedom)
-        p = special.fdtrc(count, min(freedom, 1e12), statistic)
+        p = scipy.special.fdtrc(count, min(freedom, 1e12), statistic)
         return estimate, self.sigma2 * root @ root.T, Test(statistic, p), freedom
 
     def smooth(self, own: slice) -> Test:
@@ -166,9 +166,9 @@ def tail(statistic: float, weights: np.ndarray, counts: Any, freedom: float) -> 
 
     def log_integrand(s: Any) -> Any:
         own = np.sum(counts * np.log(1 - 2 * np.multiply.outer(s, weights)), axis=-1)
-        return -(own + freedom * special.log1p(2 * s * statistic / freedom)) / 2 - np.log(s)
+        return -(own + freedom * scipy.special.log1p(2 * s * statistic / freedom)) / 2 - np.log(s)
 
-    saddle = optimize.minimize_scalar(log_integrand, bounds=(0, 0.5), options={"xatol": 1e-12}).x
+    saddle = scipy.optimize.minimize_scalar(log_integrand, bounds=(0, 0.5), options={"xatol": 1e-12}).x
     # A ray that leans right damps the oscillation, but with many terms it must not pass near their poles.
     direction = np.exp(1j * np.arccos(min(0.5, 2 / np.sqrt(np.sum(counts * (weights > 0))))))
     width = min(0.1, 0.3 * np.sqrt(freedom / np.sum(counts * weights)))

@@ -285,10 +285,6 @@ class Fit(Views):
         own = (self._required_spread(),)
         return self._without(exclude)._at(bands.standard_error, x_new, deriv, options=(deriv,), own=own)
 
-    def _with_se(self, x_new: Any) -> tuple[Array, Array]:
-        """The estimate too, which spares a program."""
-        return self._at(_with_se, x_new, 0, own=(self._spread,))
-
     def noise(self, x_new: ArrayLike) -> Array:
         """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
         return self._at(bands.noise_sd, x_new, 0, own=(self._required_spread(),))
@@ -424,10 +420,6 @@ def _coef(problem: Problem, value: Array) -> Array:
 
 def _cov(problem: Any, value: Array, spread: bands.Spread) -> Array:
     return spread.sigma2 * problem.covariance(value)
-
-
-def _with_se(problem: Problem, value: Array, spread: bands.Spread, x: Array) -> tuple[Array, Array]:
-    return _predict(problem, value, x, 0), bands.standard_error(problem, value, spread, x, 0)
 
 
 def _predict(problem: Problem, value: Array, x: Array, deriv: int) -> Array:

@@ -98,6 +98,13 @@ def _solution(problem: AdditiveProblem, value: Array) -> tuple:
     return problem._solve(whitener)[0], *arrays, squares - products[0] ** 2 / problem.gram[0, 0]
 
 
+def estimates_of(fit: Fit) -> tuple[Estimates, float]:
+    """On the host, with the sum of squares about the mean."""
+    sums = additive_problem(fit, "summary").sums
+    (theta, whitener, *rest, total), spread, sums = jax.device_get((fit._read(_solution), fit._spread, sums))
+    return Estimates._make([theta, whitener, sums, *rest, spread.sigma2, spread.freedom]), total
+
+
 def _unexplained(fit: Fit, rss: float, total: float) -> float:
     """1 − R². Under correlated errors the sums are of whitened rows, so it takes the rows themselves."""
     problem: Any = fit.problem
@@ -119,12 +126,8 @@ def summarize(fit: Fit) -> Summary:
         )
     if np.isnan(fit.choice.value).any():
         raise ValueError(f"This fit failed, so it has no summary. {Status(int(fit.status)).message}")
-    (theta, whitener, penalties, anchors, dfs, traces, total), spread, sums = jax.device_get(
-        (fit._read(_solution), fit._required_spread(), problem.sums)
-    )
-    estimates = Estimates(
-        theta, whitener, sums, penalties, anchors, dfs, traces, spread.sigma2, spread.freedom
-    )
+    spread = jax.device_get(fit._required_spread())
+    estimates, total = estimates_of(fit)
     model, n = problem.model, int(fit.n)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
         tables = _tables(fit, Tests(estimates, np.array(model.random, bool), problem._estimated))

@@ -145,17 +145,12 @@ def _fitted(problem: Problem, value: Array) -> Array:
     return problem.curve(value)(problem.design.x, 0)
 
 
-def some_terms(whole: Fit, kept: Any, centred: bool = False) -> PartFit:
-    """The sum of the terms, and last the intercept, that a mask keeps."""
-    problem = SomeTerms.of(additive_problem(whole, "exclude"), kept, centred)
-    return PartFit(**fields_of(whole, Fit, problem=problem), whole=whole)
-
-
 def without(whole: Fit, exclude: str | int | Iterable[str | int]) -> PartFit:
-    count, encoder = len(additive_problem(whole, "exclude").model.places), whole.labels.encoder
+    problem, encoder = additive_problem(whole, "exclude"), whole.labels.encoder
     keys = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
     gone = {find_term(term_labels(whole), key, ValueError) for key in keys}
-    part = some_terms(whole, [j not in gone for j in range(count)] + [True])
+    view = SomeTerms.of(problem, np.array([j not in gone for j in range(len(problem.model.places))]))
+    part = PartFit(**fields_of(whole, Fit, problem=view), whole=whole)
     return (
         part if encoder is None else replace(part, labels=replace(part.labels, encoder=encoder.without(gone)))
     )

@@ -1,5 +1,6 @@
 """The basis of an additive model. Like terms share one loop, so twenty compile as fast as two."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.bases.basis import Basis, Variable
-from jaxsmooth.engines.bases.pieces import ROW_WIDTH
+from jaxsmooth.engines.bases.pieces import DENSE_ROWS, ROW_WIDTH
 from jaxsmooth.engines.bases.products import Located, Spline, cell_moments
 from jaxsmooth.seam import Design
 from jaxsmooth.support.loops import chunk_length, fold_chunks, map_chunks
+from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import pytree, static
 
 
@@ -124,34 +126,50 @@ class Sum(Basis):
 
     def gram_from(self, design: Design, own: list[Array]) -> Array:
         """BᵀWB, given each term's own."""
+        pairs = [
+            (i, j) for i in range(len(own)) for j in range(i, len(own)) if i < j or self.stacks[i].count > 1
+        ]
+        are_cells = [isinstance(stack.basis, Spline) for stack in self.stacks]
+        if in_haste() and not all(are_cells):  # a pass over the rows is then needed anyway
+            are_cells = [len(design.x) > DENSE_ROWS and own for own in are_cells]
+        by_cells = [(i, j) for i, j in pairs if are_cells[i] and are_cells[j]]
+        between = self._by_rows([pair for pair in pairs if pair not in by_cells], design)
+        between |= {(i, j): _by_cells(self.stacks[i], self.stacks[j], design) for i, j in by_cells}
+
         blocks: list[list[Any]] = [[None] * len(own) for _ in own]
-        for i, first in enumerate(self.stacks):
-            for j, second in enumerate(self.stacks[i:], i):
-                block = _between(first, second, design)
-                if i == j:
-                    diagonal = jnp.einsum("ab,akl->akbl", jnp.eye(first.count), own[i])
-                    block += block.transpose(2, 3, 0, 1) + diagonal
+        for i, stack in enumerate(self.stacks):
+            blocks[i][i] = jnp.einsum("ab,akl->akbl", jnp.eye(stack.count), own[i])
+        for (i, j), block in between.items():
+            if i == j:
+                blocks[i][i] += block + block.transpose(2, 3, 0, 1)
+            else:
                 blocks[j][i], blocks[i][j] = block.transpose(2, 3, 0, 1), block
         return self.join([jnp.moveaxis(self.join(row), -1, 0) for row in blocks])
 
+    def _by_rows(self, pairs: list[tuple[int, int]], design: Design) -> dict[tuple[int, int], Array]:
+        """BᵀWB between stacks, as (term, function, term, function). Within one, each pair comes once."""
+        used = {i: (self.stacks[i].count, self.stacks[i].basis.size) for pair in pairs for i in pair}
 
-def _between(first: Stack, second: Stack, design: Design) -> Array:
-    """BᵀWB between two stacks, as (term, function, term, function). Within one, each pair comes once."""
+        def add(totals: dict, x: Array, weights: Array) -> dict:
+            rows = {i: self.stacks[i].rows(x) for i in used}
+            weighted = {i: weights[:, None, None] * rows[i] for i in {i for i, _ in pairs}}
+            return {
+                (i, j): totals[i, j] + jnp.einsum("nak,nbl->akbl", weighted[i], rows[j]) for i, j in pairs
+            }
+
+        if not pairs:
+            return {}
+        zeros = {(i, j): jnp.zeros(used[i] + used[j]) for i, j in pairs}
+        totals = fold_chunks(add, zeros, design.x, design.weights, sum(map(math.prod, used.values())))
+        later = {i: ~np.tri(count, dtype=bool)[:, None, :, None] for i, (count, _) in used.items()}
+        return {(i, j): total * later[i] if i == j else total for (i, j), total in totals.items()}
+
+
+def _by_cells(first: Stack, second: Stack, design: Design) -> Array:
+    """The same for two stacks of splines, from the moments in each cell between their knots."""
     pairs = np.triu_indices(first.count, 1) if first is second else np.indices((first.count, second.count))
     left, right = (index.ravel() for index in pairs)
     total = jnp.zeros((first.count, first.basis.size, second.count, second.basis.size))
-    if not len(left):
-        return total
-
-    if not (isinstance(first.basis, Spline) and isinstance(second.basis, Spline)):
-
-        def add_rows(total: Array, x: Array, weights: Array) -> Array:
-            return total + jnp.einsum("nak,nbl->akbl", weights[:, None, None] * first.rows(x), second.rows(x))
-
-        width = total.shape[0] * total.shape[1] + total.shape[2] * total.shape[3]
-        sums = fold_chunks(add_rows, total, design.x, design.weights, width)[left, :, right]
-        return total.at[left, :, right].set(sums)
-
     tables = [jax.vmap(lambda basis: basis.table)(stack.basis) for stack in (first, second)]
 
     def add_cells(sums: Array, x: Array, weights: Array) -> Array:

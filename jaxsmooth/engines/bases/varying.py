@@ -12,6 +12,7 @@ from jax.scipy.linalg import block_diag
 from jaxsmooth.basis import row_products
 from jaxsmooth.engines.bases.basis import Basis, Variable
 from jaxsmooth.engines.bases.factors import as_codes
+from jaxsmooth.engines.bases.pieces import DENSE_ROWS
 from jaxsmooth.seam import Design
 from jaxsmooth.trees import pytree, static
 
@@ -54,7 +55,14 @@ class Varying(Basis):
         constant = jnp.full((len(x), 1), 0.0 if np.any(deriv) else 1.0)
         return jnp.hstack([constant, row_products(self.multipliers(x[:, -1]), own)])
 
+    def _is_short(self, x: Array) -> bool:
+        """Whether to form the rows, which takes the least code."""
+        return len(x) <= DENSE_ROWS and self.size <= 256
+
     def evaluate(self, x: Array, theta: Array, deriv: Any) -> Array:
+        if self._is_short(x):
+            return super().evaluate(x, theta, deriv)
+
         def add(total: Array, copy: tuple[Array, Array]) -> tuple[Array, None]:
             return total + copy[0] * self.inner.evaluate(self._inner_x(x), copy[1], deriv), None
 
@@ -62,12 +70,17 @@ class Varying(Basis):
         return jax.lax.scan(add, start, (self.multipliers(x[:, -1]).T, self._thetas(theta)))[0]
 
     def project(self, x: Array, values: Array) -> Array:
+        if self._is_short(x):
+            return super().project(x, values)
         sums = jax.lax.map(
             lambda by: self.inner.project(self._inner_x(x), by * values), self.multipliers(x[:, -1]).T
         )
         return jnp.append(jnp.sum(values), sums @ self.functions)
 
     def own_gram(self, design: Design) -> Array:
+        if self._is_short(design.x):
+            return super().own_gram(design)
+
         def of_copy(by: Array) -> Array:
             rows = replace(design, x=self._inner_x(design.x), weights=design.weights * by**2)
             return self.functions.T @ self.inner.own_gram(rows) @ self.functions

@@ -139,19 +139,18 @@ class TermView(View):
 
 @pytree
 class SomeTerms(View):
-    """A sum of terms, on all the columns. Its choices are arrays, so that they share their compiled code."""
+    """The intercept and some terms, on all the columns."""
 
-    kept: Any  # for each term, and then the intercept
-    centred: Any  # whether every term sums to zero over the data
+    kept: Any  # a mask, so that every choice shares its compiled code
 
     @classmethod
-    def of(cls, whole: AdditiveProblem, kept: np.ndarray, centred: bool = False) -> Self:
-        kept, own = with_axes((np.asarray(kept), np.array(centred)), whole.status.ndim)
-        return cls(**fields_of(whole, Problem, response=None), whole=whole, kept=kept, centred=own)
+    def of(cls, whole: AdditiveProblem, kept: np.ndarray) -> Self:
+        own = with_axes(kept, whole.status.ndim)
+        return cls(**fields_of(whole, Problem, response=None), whole=whole, kept=own)
 
     def own(self) -> tuple[Basis, Restrict]:
-        kept = 1.0 * jnp.asarray(self.kept)[self.whole.model.owners]
-        shifts = jnp.where(self.centred, self.whole.means(), self.whole.anchors()) * (kept[0] - kept)
+        kept = jnp.append(1.0 * self.kept, 1)[self.whole.model.owners]
+        shifts = self.whole.anchors() * (1 - kept)
         return self.whole.basis, lambda thetas: (per_row(kept, thetas) * thetas).at[0].add(shifts @ thetas)
 
     def curve_of(self, theta: Array) -> Curve:

@@ -33,8 +33,9 @@ from jaxsmooth.results.plot.curves import (
     quantity,
 )
 from jaxsmooth.results.plot.surfaces import draw_surface
+from jaxsmooth.results.summary import estimates_of
 from jaxsmooth.results.tables import own_x
-from jaxsmooth.results.terms import TermFit, gap_of, some_terms
+from jaxsmooth.results.terms import TermFit
 from jaxsmooth.smoothers.terms.additive import Additive
 from jaxsmooth.smoothers.terms.by import By
 from jaxsmooth.smoothers.terms.linear import Linear
@@ -179,24 +180,18 @@ def _draw_unpenalized(term: Any, ax: Any, options: Options) -> None:
         ", ".join(str(v.levels[code]) for (v, _), code in zip(factors, own, strict=False)) for own in cells
     ]
 
-    # One program, on the whole model's columns, serves every such panel.
-    kept = np.arange(len(term.whole.problem.model.places) + 1) == term.index
-    part, x = some_terms(term.whole.in_days, kept, centred=not factors), own_x(term.whole)[live]
-    if term.whole.problem.model.offset:
-        x[:, -1] = 0
+    found, own = estimates_of(term.whole)[0], term.whole.problem.model.unknowns(term.index)
+    x, regressors = own_x(term).reshape(term.layout.size, -1)[live], term._own_smoother.regressors
+    zeros = np.zeros((len(cells), 1)) if factors else np.mean(regressors(x), axis=0, keepdims=True)
+    if factors and len(numbers) == 1:  # each level's line is 0 at its row nearest the middle
+        order = np.lexsort((np.abs(numbers[0][1] - numbers[0][1].mean()), cell))
+        zeros = regressors(x[order[np.searchsorted(cell[order], np.arange(len(cells)))]])
 
     def at(rows: Any) -> list[np.ndarray]:
-        fit, points = (
-            (part, x[rows]) if middles is None else (gap_of(part), {0: x[rows], 1: x[middles[cell[rows]]]})
-        )
-        estimate, se = map(np.asarray, fit._with_se(points))
-        margin = stdtrit(min(float(term._spread.freedom), 1e12), (1 + options.level) / 2) * se
+        contrasts = regressors(x[rows]) - zeros[cell[rows]]
+        estimate, se = contrasts @ found.theta[own], np.linalg.norm(contrasts @ found.whitener[own], axis=1)
+        margin = stdtrit(min(float(found.freedom), 1e12), (1 + options.level) / 2) * se * found.sigma2**0.5
         return [estimate] if options.kind is None else [estimate, estimate - margin, estimate + margin]
-
-    middles = None  # a row of each level, at which its line is drawn as 0
-    if factors and len(numbers) == 1:
-        order = np.lexsort((np.abs(numbers[0][1] - numbers[0][1].mean()), cell))
-        middles = order[np.searchsorted(cell[order], np.arange(len(cells)))]
 
     effect = f"effect on {term.labels.y_name}"
     if len(numbers) > 1:

@@ -91,6 +91,9 @@ class By(ManyPenalties, Term):
     def coefficient_names(self, names: list[str], levels: list[Any]) -> list[str]:
         return [f"{self.describe(names)}[{level}]" for level in levels[-1]]
 
+    def regressors(self, x: np.ndarray) -> np.ndarray:
+        return x[:, :1] * (x[:, 1:] == np.arange(self._shape[0]))
+
     def map_parts(self, function: Any) -> Self:
         return replace(self, term=function(self.term, range(self.term.width)))
 

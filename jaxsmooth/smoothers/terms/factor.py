@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 
 from jaxsmooth.engines.bases.factors import Columns, Contrasts
@@ -62,6 +63,10 @@ class Factor(Unpenalized):
             [f"{name}[T.{level}]" for level in own[1:]] for name, own in zip(names, levels, strict=True)
         ]
         return [":".join(parts) for parts in product(*contrasts)]
+
+    def regressors(self, x: np.ndarray) -> np.ndarray:
+        cells = np.array(list(product(*(range(1, count) for count in self._counts))))
+        return 1.0 * np.all(x[:, None] == cells[None], axis=2)
 
     def block(self, design: Design) -> Block:
         return self._block(basis := Contrasts(levels=self._counts), basis.own_gram(design))

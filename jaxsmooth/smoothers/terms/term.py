@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.bases.basis import Basis
@@ -93,6 +94,10 @@ class Unpenalized(Term):
     def coefficient_names(self, names: list[str], levels: list[Any]) -> list[str]:
         """From the name and any levels of each of its columns."""
         return names
+
+    def regressors(self, x: np.ndarray) -> np.ndarray:
+        """On the host, what its coefficients multiply, up to a constant in each level."""
+        return x
 
     def _block(self, basis: Basis, gram: Array) -> Block:
         no_penalty = jnp.zeros((0, self.size)), jnp.zeros((0, self.size, self.size))
