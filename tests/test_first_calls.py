@@ -44,6 +44,12 @@ CALLS = {
 }
 
 
+def test_a_first_plot_loads_nothing_that_only_formulas_and_surfaces_need():
+    script = "import sys, jaxsmooth as js; js.fit(*js.datasets.mcycle()).plot(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert not {"pandas", "formulaic", "scipy.optimize", "scipy.spatial"} & set(loaded.split())
+
+
 def count_equations(text):
     """In a StableHLO module, with each function counted at every call, since XLA compiles it at each."""
     bodies = {part[: part.index("(")].split("@")[1]: part for part in text.split("func.func ")[1:]}

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy  # which loads each of its modules when that is first used
 
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import CROWD, Options, as_text, on_axis, plt
@@ -35,7 +35,9 @@ def draw_surface(fit: Fit, ax: Any, options: Options, level: int | None = None) 
             np.rint((x[:, :2] - low) / np.where(high > low, high - low, 1) * 4 * _GRID) @ [1, 1j]
         )
         steps = np.stack(np.meshgrid(*[np.linspace(0, 1, _GRID)] * 2), axis=-1)
-        distances = KDTree(np.column_stack([cells.real, cells.imag]) / (4 * _GRID)).query(steps)[0]
+        distances = scipy.spatial.KDTree(np.column_stack([cells.real, cells.imag]) / (4 * _GRID)).query(
+            steps
+        )[0]
         heights, seen = np.ma.masked_where(distances > _TOO_FAR, heights), heights[distances < 1.5 / _GRID]
     # Even a short extrapolation can run wild, so the colours span the surface beside the data alone.
     levels = plt.MaxNLocator(15).tick_values(seen.min(), seen.max())

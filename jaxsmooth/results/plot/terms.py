@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+import scipy
 
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.results.fit import Fit
@@ -141,7 +141,7 @@ def _draw_effects(term: Any, ax: Any, options: Options) -> None:
     """The predicted effects against normal quantiles."""
     codes = own_x(term).reshape(term.layout.size, -1)[np.asarray(term.weights) > 0, 0]
     effects = np.sort(np.asarray(term.coef)[np.unique(codes).astype(int)])
-    expected = ndtri((np.arange(len(effects)) + 0.5) / len(effects))
+    expected = scipy.special.ndtri((np.arange(len(effects)) + 0.5) / len(effects))
     (line,) = ax.plot(expected[[0, -1]], expected[[0, -1]] * effects.std(), **options.line(0, linewidth=1))
     scatter(ax, expected, effects, color=line.get_color(), markersize=6)
     name_axis(ax.xaxis, "normal quantile")
@@ -190,7 +190,11 @@ def _draw_unpenalized(term: Any, ax: Any, options: Options) -> None:
     def at(rows: Any) -> list[np.ndarray]:
         contrasts = regressors(x[rows]) - zeros[cell[rows]]
         estimate, se = contrasts @ found.theta[own], np.linalg.norm(contrasts @ found.whitener[own], axis=1)
-        margin = stdtrit(min(float(found.freedom), 1e12), (1 + options.level) / 2) * se * found.sigma2**0.5
+        margin = (
+            scipy.special.stdtrit(min(float(found.freedom), 1e12), (1 + options.level) / 2)
+            * se
+            * found.sigma2**0.5
+        )
         return [estimate] if options.kind is None else [estimate, estimate - margin, estimate + margin]
 
     effect = f"effect on {term.labels.y_name}"
