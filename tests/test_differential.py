@@ -190,10 +190,8 @@ def with_codes(count):
 
 def mixed(rng, fixed):
     def settings(rng, units):
-        (spline, lam), effects = (
-            part(rng, units),
-            [js.Random(40, slope=slope, factor="g") for slope in (False, True)],
-        )
+        (spline, lam) = part(rng, units)
+        effects = [js.Random(40, slope=slope, factor="g") for slope in (False, True)]
         return js.Additive([spline, *effects]), np.append(lam, 10 ** rng.uniform(-2, 3, 2))
 
     def dense(x, smoother, weights):

@@ -59,10 +59,8 @@ def test_unpenalised_terms_are_least_squares():
     data = DATA.assign(w=1 + DATA.u, year=2000 + DATA.site, flag=DATA.z > 0, kind=DATA.g % 3)
     fit = js.gam("y ~ C(kind) * flag + year + offset(2 * x) + offset(u)", data, weights="w")
     kinds, flag = np.eye(3)[data.kind][:, 1:], data.flag.to_numpy()[:, None]
-    basis, y = (
-        np.column_stack([np.ones(120), kinds, flag, data.year, kinds * flag]),
-        data.y - 2 * data.x - data.u,
-    )
+    basis = np.column_stack([np.ones(120), kinds, flag, data.year, kinds * flag])
+    y = data.y - 2 * data.x - data.u
     roots = np.sqrt(data.w.to_numpy())
     solver = np.linalg.pinv(roots[:, None] * basis)
     coef = solver @ (roots * y)

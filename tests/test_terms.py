@@ -139,10 +139,8 @@ def test_the_fit_matches_the_definition(case):
     assert_allclose(fit.leverage, np.diag(hat), atol=1e-8)
     assert_allclose(fit.matrix(x[:4]), hat[:4], atol=1e-8)
     assert_allclose(fit.coef[0], theta[0], atol=1e-8)
-    shares, ends = (
-        np.diag(inverse @ basis.T * weights @ basis),
-        np.cumsum([len(p) for _, p in defined.parts(x)]),
-    )
+    shares = np.diag(inverse @ basis.T * weights @ basis)
+    ends = np.cumsum([len(p) for _, p in defined.parts(x)])
     assert_allclose([term.df for term in fit.terms], np.add.reduceat(shares, ends[:-1]), atol=1e-6)
     likelihood = -0.5 * np.sum(np.log(2 * np.pi * fit.rss / N / weights) + 1)
     assert_allclose(fit.aic, -2 * likelihood + 2 * (np.trace(hat) + 1))
@@ -283,6 +281,14 @@ def test_the_panels_of_unpenalised_terms_show_their_fits():
     lengths = [np.ptp(segment[:, 1]) for segment in cells.collections[1].get_segments()]
     assert_allclose(lengths, 2 * stats.t.isf(0.025, N - fit.df) * fit.terms[3].se(points), atol=1e-12)
     assert_allclose([np.polyfit(*line.get_data(), 1)[0] for line in lines.lines[::2]], fit.terms[5].coef)
+
+
+def test_the_levels_get_more_knots_even_if_their_misfits_cancel():
+    x, level = np.repeat(np.linspace(0, 1, 1000), 2), np.arange(2000) % 2
+    truth = np.sin(130 * x) * (2 * level - 1)
+    y = truth + 0.3 * np.random.default_rng(0).normal(size=2000)
+    fit = js.fit(np.column_stack([x, level]), y, js.Additive([js.By(js.PSpline(), levels=2)]))
+    assert np.std(fit.fitted - truth) < 0.15
 
 
 def test_labels_of_any_kind_give_the_fit_of_their_codes():

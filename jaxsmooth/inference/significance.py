@@ -38,10 +38,8 @@ class Tests:
         self.freedom, self.size = float(freedom), len(self.sums.matrix)
         self.shared, self.local = whitener[:, : self.size], whitener[self.size :, self.size :]
         self.penalty, self.random = penalties.sum(axis=0), penalties[random].sum(axis=0)
-        self.components, self.information = (
-            penalties[estimated],
-            self._information(traces, penalties, estimated),
-        )
+        self.components = penalties[estimated]
+        self.information = self._information(traces, penalties, estimated)
         # The df of the fit that is smoothed twice, the diagonal of 2F − F², allows for bias.
         dense, pull = self.shared[: self.size], self.shared.T @ (self.penalty[:, None] * self.shared)
         self.ranks = 1 - self.penalty[: self.size] * np.sum(dense @ pull * dense, axis=1)
@@ -102,10 +100,8 @@ class Tests:
         if own.start >= self.size and len(theta) > _MOST_EIGENVALUES:
             diagonal, left = precision * diagonal, precision[:, None] * left
             low_rank, inner = np.sum(left * right, axis=1), right.T @ left
-            mean, square = (
-                np.sum(diagonal + low_rank),
-                diagonal @ (diagonal + 2 * low_rank) + np.sum(inner * inner.T),
-            )
+            mean = np.sum(diagonal + low_rank)
+            square = diagonal @ (diagonal + 2 * low_rank) + np.sum(inner * inner.T)
             statistic, weights, counts = precision @ theta**2, np.array([square / mean]), mean**2 / square
         else:
             rows = self.shared[own]

@@ -95,10 +95,8 @@ class Views:
         from jaxsmooth.results.plot.terms import draw_fit
 
         has_formula = self.labels.encoder is not None
-        residuals, rug = (
-            not has_formula if residuals is None else residuals,
-            has_formula if rug is None else rug,
-        )
+        residuals = not has_formula if residuals is None else residuals
+        rug = has_formula if rug is None else rug
         with task("plotting"):
             return draw_fit(self, ax, Options(deriv, level, kind, residuals, rug, style))
 

@@ -106,6 +106,17 @@ class ByLevel(Varying):
     def functions(self) -> Array:
         return centring(self.means)[:, 1:]
 
+    @property
+    def variables(self) -> list[Variable]:
+        """The levels lie end to end, so that their misfits cannot cancel."""
+        return [own._replace(intervals=own.intervals * self.shape[0]) for own in self.inner.variables]
+
+    def bins(self, x: Array, splits: Array) -> Array:
+        intervals = np.array([own.intervals for own in self.inner.variables])
+        counts = intervals * splits[: len(intervals)]
+        level = jnp.clip(as_codes(x[:, -1]), 0, self.shape[0] - 1)
+        return super().bins(x, splits) + jnp.outer(counts, level).astype("int32")
+
 
 def centring(means: Array) -> Array:
     """The combinations that take its mean from each function but the constant."""

@@ -171,10 +171,8 @@ class JointProblem(BasisProblem):
 
         # The free unknowns go first, so that a high baseline never leaks into weakly determined ones.
         fixed = self.frozen()
-        free, rough = (
-            fixed._free_whitener() * fixed.model.free[None, : len(self.gram)],
-            fixed._rough_whitener(),
-        )
+        free = fixed._free_whitener() * fixed.model.free[None, : len(self.gram)]
+        rough = fixed._rough_whitener()
         free = jnp.pad(free, [(0, length - len(free)) for length in rough.shape])
         return self._refined(y, step, jnp.stack([free, rough]))
 

@@ -174,11 +174,9 @@ class MixedProblem(AdditiveProblem):
 
     def _traces(self, lam: Array, whitener: Array) -> Traces:
         """√P V √P is YYᵀ + Δ, with Δ in blocks. Each trace is that of YYᵀ, and a sum over the levels."""
-        diagonals, size, count = (
-            lam[:, None] * self.penalties.diagonals(),
-            len(self.gram),
-            len(self.sums.border),
-        )
+        diagonals = lam[:, None] * self.penalties.diagonals()
+        size = len(self.gram)
+        count = len(self.sums.border)
         total = jnp.sum(diagonals, axis=0)
         shared, local = self._unfold(jnp.sqrt(total)[:, None] * whitener)
         shares = diagonals[:-count, :size] / (total + self.model.free)[None, :size]
@@ -206,10 +204,8 @@ class MixedProblem(AdditiveProblem):
         return (shared @ normals[: len(self.gram)]).at[len(self.gram) :].add(within)
 
     def covariance_of(self, coefficients: Callable[[Array], Array], value: Array) -> Array:
-        root, (count, levels) = (
-            jax.vmap(coefficients, 1, 1)(self.exact_whitener(value)),
-            self.model.basis.effects_shape,
-        )
+        root = jax.vmap(coefficients, 1, 1)(self.exact_whitener(value))
+        count, levels = self.model.basis.effects_shape
         shared, local = root[:, :-count], root[:, -count:]
         level = coefficients(jnp.pad(np.tile(np.arange(levels, dtype=float), count), (len(self.gram), 0)))
         return shared @ shared.T + jnp.where(level[:, None] == level[None], local @ local.T, 0)

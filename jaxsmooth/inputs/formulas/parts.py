@@ -174,10 +174,8 @@ def code_terms(terms: list[Any], expressions: dict[str, Expression], table: Any)
         return [Source.of(own, table, Coding(None, may_be_number=True)) for own in raw]
 
     for term, as_coded in zip(terms, coded, strict=True):
-        name, own = (
-            ":".join(factor.expr for factor in term.factors),
-            spec.subset([as_coded]).update(output="numpy"),
-        )
+        name = ":".join(factor.expr for factor in term.factors)
+        own = spec.subset([as_coded]).update(output="numpy")
         if not own.column_names:
             raise ValueError(f"The other terms hold all of {name}. Drop it from the formula.")
         factors = tuple(expressions[factor.expr] for factor in term.factors if factor.expr in expressions)

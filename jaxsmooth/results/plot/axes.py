@@ -12,6 +12,7 @@ from jaxsmooth.support.optional import load
 
 plt = load("matplotlib.pyplot", extra="plot")
 CROWD = 5000  # more points than this are drawn as pixels
+COLOURS = 10  # more curves than Matplotlib has colours are drawn as bare lines
 _OF_CONTOURS = ("cmap", "levels", "norm", "vmin", "vmax")
 
 
@@ -96,3 +97,17 @@ def rug(ax: Any, x: np.ndarray, colour: Any) -> None:
     x = np.unique(x)
     style = {"color": colour, "markersize": 12, "markeredgewidth": 0.6, "rasterized": len(x) > CROWD}
     ax.plot(x, np.zeros(len(x)), "|", transform=ax.get_xaxis_transform(), **style)
+
+
+def legend(ax: Any, lines: list, title: str) -> None:
+    if 1 < len(lines) <= COLOURS:
+        size = "small" if len(lines) <= 3 else "x-small"
+        ax.set_ymargin(0.05 * len(lines))  # room for it
+        ax.legend(
+            handles=lines,
+            title=as_text(title),
+            frameon=False,
+            fontsize=size,
+            title_fontsize=size,
+            ncols=1 + len(lines) // 4,
+        )

@@ -9,6 +9,7 @@ from jaxsmooth.inputs.dates import NUMBERS
 from jaxsmooth.inputs.labels import Labels
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import (
+    COLOURS,
     CROWD,
     Options,
     as_text,
@@ -21,8 +22,6 @@ from jaxsmooth.results.plot.axes import (
 from jaxsmooth.results.tables import own_x
 from jaxsmooth.results.terms import TermFit
 from jaxsmooth.smoothers.modelled import BasisSmoother
-
-COLOURS = 10  # more curves than Matplotlib has colours are drawn as bare lines
 
 
 def draw_several(batches: list[tuple[Fit, int]], names: Any, pick: Any, ax: Any, options: Options) -> Any:

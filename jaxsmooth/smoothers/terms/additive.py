@@ -146,10 +146,8 @@ class Additive(Composite):
     def prepare(self, design: Design) -> Problem:
         def block_of(term: Any, columns: Array, is_eliminated: bool) -> Block:
             own = design.of_columns(columns)
-            block, x = (
-                term.sparse_block() if is_eliminated else term.block(own),
-                own.x.reshape(len(own.x), -1),
-            )
+            block = term.sparse_block() if is_eliminated else term.block(own)
+            x = own.x.reshape(len(own.x), -1)
             valid = [coding.admits(x[:, j]) for j, coding in term.codings.items() if coding.levels]
             bad = [flag(jnp.any(~rows & (own.weights > 0)), Status.BAD_CODES) for rows in valid]
             return block._replace(status=worst(block.status, *bad))
