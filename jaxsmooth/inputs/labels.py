@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,10 @@ class Labels:
 
     def variable(self, column: int = 0) -> Variable:
         return self.x[column] if column < len(self.x) else Variable()
+
+    def levels(self, column: int, count: int) -> Sequence:
+        """A factor's labels, or if it came as codes, so many of those."""
+        return self.variable(column).levels or range(count)
 
     def x_names(self, count: int) -> list[str]:
         return [self.variable(j).name or ("x" if count == 1 else f"x{j}") for j in range(count)]

@@ -127,7 +127,7 @@ def summarize(fit: Fit) -> Summary:
     if np.isnan(fit.choice.value).any():
         raise ValueError(f"This fit failed, so it has no summary. {Status(int(fit.status)).message}")
     spread = jax.device_get(fit._required_spread())
-    estimates, total = estimates_of(fit)
+    estimates, total = fit._estimates
     model, n = problem.model, int(fit.n)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
         tables = _tables(fit, Tests(estimates, np.array(model.random, bool), problem._estimated))
@@ -169,7 +169,7 @@ def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:
             continue
         names = [label.name]
         if isinstance(term, By) and term.levels:
-            levels = fit.labels.variable(model.columns(j)[-1]).levels or range(term.levels)
+            levels = fit.labels.levels(model.columns(j)[-1], term.levels)
             names = [f"{label.name}[{level}]" for level in levels]
         ends = np.linspace(own.start, own.stop, len(names) + 1).round().astype(int)
         for name, part in zip(names, map(slice, ends, ends[1:]), strict=True):

@@ -103,7 +103,7 @@ def term_labels(fit: Fit) -> Sequence[TermLabel]:
     names, labels = fit.labels.x_names(1 + max(map(np.max, model.term_columns))), []
     for term, columns in zip(model.terms, map(np.ravel, model.term_columns), strict=True):
         own, counts = [names[j] for j in columns], {j: coding.levels for j, coding in term.codings.items()}
-        levels = [fit.labels.variable(k).levels or range(counts.get(j) or 0) for j, k in enumerate(columns)]
+        levels = [fit.labels.levels(k, counts.get(j) or 0) for j, k in enumerate(columns)]
         name = term.describe(own)
         labels.append(TermLabel(name, name, () if term.lams else tuple(term.coefficient_names(own, levels))))
     return labels

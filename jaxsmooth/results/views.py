@@ -1,5 +1,6 @@
 """A fit's terms, tables and figures. Their modules need `Fit`, so each is imported when it is asked for."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jax.typing import ArrayLike
@@ -35,6 +36,13 @@ class Views:
         from jaxsmooth.results.summary import summarize
 
         return summarize(self)
+
+    @cached_property
+    def _estimates(self: Any) -> tuple:
+        """Found once, for a summary and every panel."""
+        from jaxsmooth.results.summary import estimates_of
+
+        return estimates_of(self)
 
     def to_frame(
         self: Any,

@@ -143,7 +143,7 @@ class AdditiveProblem(JointProblem):
 
     def unknown_variances(self) -> Array:
         """The penalties in which REML is flat: the free unknowns hold their effects, or those are noise."""
-        free = self._free_whitener() * self.model.free[None, : len(self.gram)]
+        free = self._free_directions()
         explained = self.sums.product(jnp.pad(free, ((0, self.basis.size - len(free)), (0, 0))))
         weights, sizes = self.penalties.diagonals(), self.sums.diagonal
         is_held = weights @ jnp.sum(explained**2, axis=1) > (1 - 1e-9) * (weights @ sizes)

@@ -22,6 +22,7 @@ from jaxsmooth.engines.penalized.penalties import (
     Penalties,
     Traces,
     follow_whitener,
+    log_det_from,
     log_det_of,
     root_whitener,
 )
@@ -117,6 +118,10 @@ class JointProblem(BasisProblem):
         free = self.model.free
         return root_whitener(self.sums.root * free[None], jnp.diag(~free * 1.0))
 
+    def _free_directions(self) -> Array:
+        """Orthonormal at the data, and 0 in place of each penalised unknown."""
+        return self._free_whitener() * self.model.free[None, : len(self.gram)]
+
     def _is_regular(self, pivots: Array, diagonal: Array) -> Array:
         least = COLLINEAR if self.sums.root is None else COLLINEAR**2 * 100
         return jnp.all(pivots**2 * diagonal < 1 / least)
@@ -171,8 +176,7 @@ class JointProblem(BasisProblem):
 
         # The free unknowns go first, so that a high baseline never leaks into weakly determined ones.
         fixed = self.frozen()
-        free = fixed._free_whitener() * fixed.model.free[None, : len(self.gram)]
-        rough = fixed._rough_whitener()
+        free, rough = fixed._free_directions(), fixed._rough_whitener()
         free = jnp.pad(free, [(0, length - len(free)) for length in rough.shape])
         return self._refined(y, step, jnp.stack([free, rough]))
 
@@ -248,8 +252,7 @@ class JointProblem(BasisProblem):
         theta, step = self._solve(whitener)
         rss = jnp.maximum(squares - 2 * step @ products + self.sums.times(step)[1], 0)
         penalty = theta @ self.penalties.times(lam, theta[:, None])[:, 0]
-        log_det = -2 * jnp.sum(jnp.log(jnp.abs(self._pivots(whitener))))
-        log_det = log_det - self.penalties.log_det(lam) - self.free_log_det
+        log_det = log_det_from(self._pivots(whitener)) - self.penalties.log_det(lam) - self.free_log_det
         return Totals(rss, jnp.sum(1 - self._shrinkage(lam, whitener)), rss + penalty, log_det)
 
     def totals(self, value: Array) -> Totals:

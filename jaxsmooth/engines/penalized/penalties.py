@@ -24,7 +24,12 @@ class Traces(NamedTuple):
 
 def log_det_of(whitener: Array) -> Array:
     """log|A|, for a triangular S with SSᵀ = A⁻¹."""
-    return -2 * jnp.sum(jnp.log(jnp.abs(jnp.diag(whitener))))
+    return log_det_from(jnp.diag(whitener))
+
+
+def log_det_from(pivots: Array) -> Array:
+    """The same, from the diagonal of S."""
+    return -2 * jnp.sum(jnp.log(jnp.abs(pivots)))
 
 
 def root_whitener(*roots: Array) -> Array:

@@ -20,7 +20,6 @@ from jaxsmooth.results.plot.axes import (
 from jaxsmooth.results.plot.curves import (
     draw_line,
 )
-from jaxsmooth.results.summary import estimates_of
 from jaxsmooth.results.tables import own_x
 from jaxsmooth.support.checks import require_level
 
@@ -28,7 +27,7 @@ _POINTS = 128  # on a line
 
 
 def level_names(term: Any, column: int) -> Any:
-    return term.labels.variable(column).levels or range(term._own_smoother.codings[column].levels)
+    return term.labels.levels(column, term._own_smoother.codings[column].levels)
 
 
 def _variables(term: Any) -> list[tuple[Any, np.ndarray]]:
@@ -62,7 +61,7 @@ def draw_unpenalized(term: Any, ax: Any, options: Options) -> None:
         ", ".join(str(v.levels[code]) for (v, _), code in zip(factors, own, strict=False)) for own in cells
     ]
 
-    found, own = estimates_of(term.whole)[0], term.whole.problem.model.unknowns(term.index)
+    found, own = term.whole._estimates[0], term.whole.problem.model.unknowns(term.index)
     x, regressors = own_x(term).reshape(term.layout.size, -1)[live], term._own_smoother.regressors
     zeros = np.zeros((len(cells), 1)) if factors else np.mean(regressors(x), axis=0, keepdims=True)
     if factors and len(numbers) == 1:  # each level's line is 0 at its row nearest the middle
