@@ -9,7 +9,10 @@ from jaxsmooth.errors.ar1 import AR1
 from jaxsmooth.errors.model import Independent
 from jaxsmooth.errors.neighbours import Neighbours
 from jaxsmooth.errors.robust import Robust
+from jaxsmooth.families.family import Family
+from jaxsmooth.families.standard import Binomial, Gamma, NegativeBinomial, Poisson
 from jaxsmooth.inference.posterior import Prior
+from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.groups import GroupFits
 from jaxsmooth.results.summary import Summary
@@ -42,5 +45,6 @@ __all__ += ["By", "Factor", "Interaction", "Random"]
 __all__ += ["AdaptiveSpline", "Additive", "Linear", "PSpline", "Penalized", "SmoothingSpline", "Tensor"]
 __all__ += ["LocalAverage", "LocalPolynomial", "NadarayaWatson", "Polynomial", "Regressogram"]
 __all__ += ["AR1", "Descent", "Grid", "Independent", "Neighbours", "Prior", "Robust"]
+__all__ += ["Binomial", "Family", "FamilyFit", "Gamma", "NegativeBinomial", "Poisson"]
 __all__ += ["aicc", "cv", "df", "gcv", "gcv_taylor", "prepare", "reml", "rss"]
 __all__ += ["basis", "datasets", "dense", "penalty", "theory", "xarray"]

@@ -16,10 +16,12 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.lax import stop_gradient
 
 from jaxsmooth.support import jacobi
+from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import take
 
+_SMALL = 20  # rows of a matrix, up to which a call to LAPACK takes longer than its work
 _MANY_SVDS = 8  # take about as many launches as Jacobi's sweeps, which serve any number
 
 
@@ -112,6 +114,32 @@ def inverse_factor(upper: Array) -> Array:
 def whitener(matrix: Array) -> Array:
     """The upper triangular S with SSᵀ = matrix⁻¹."""
     return inverse_factor(cholesky(matrix).T)
+
+
+def small_whitener(matrix: Array) -> Array:
+    """`whitener`. On a CPU, a `vmap` over many small matrices fills the vector lanes with them."""
+    if len(matrix) > _SMALL or not on_cpu():
+        return whitener(matrix)
+    return with_derivatives(_whitener_of_each(stop_gradient(matrix)[None])[0], whitener, matrix)
+
+
+@custom_vmap
+def _whitener_of_each(matrices: Array) -> Array:
+    """Eliminating beside the identity leaves the inverse factor there."""
+    count, size, _ = matrices.shape
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        row = rest[k] * jax.lax.rsqrt(rest[k, k])[None]
+        return rest - row[:size, None] * row[None], row[size:]
+
+    identity = jnp.broadcast_to(jnp.eye(size)[..., None], (size, size, count))
+    both = jnp.concatenate([jnp.moveaxis(matrices, 0, -1), identity], axis=1)
+    return jax.lax.scan(eliminate, both, jnp.arange(size, dtype="uint32"))[1].T
+
+
+@_whitener_of_each.def_vmap
+def _whitener_of_more(size: int, mapped: list[bool], matrices: Array) -> tuple[Array, bool]:
+    return _whitener_of_each(matrices.reshape(-1, *matrices.shape[2:])).reshape(matrices.shape), True
 
 
 @jax.custom_jvp

@@ -40,6 +40,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
     Args:
         smoother: Any smoother. A search can set its fields, as in `smoother__lam`.
         errors: As for `jaxsmooth.fit`. A `column` counts among all the features.
+        family: As for `jaxsmooth.fit`.
         criterion: As for `jaxsmooth.fit`.
         search: As for `jaxsmooth.fit`.
         df: As for `jaxsmooth.fit`.
@@ -54,11 +55,12 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
         smoother: Smoother | None = None,
         *,
         errors: Any = None,
+        family: Any = None,
         criterion: Any = None,
         search: Any = None,
         df: Any = None,
     ) -> None:
-        self.smoother, self.errors = smoother, errors
+        self.smoother, self.errors, self.family = smoother, errors, family
         self.criterion, self.search, self.df = criterion, search, df
 
     def set_params(self, **params: Any) -> Self:
@@ -70,10 +72,10 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
                 setattr(self, owner, replace(getattr(self, owner) or default, **fields))  # type: ignore[type-var]
         return self
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, sigma: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, sigma: Any = None, offset: Any = None) -> Self:
         """Fit to X of shape (n, features). `sample_weight` holds inverse variances, not frequencies.
 
-        In its place, `sigma` gives the known s.d. of each error.
+        In its place, `sigma` gives the known s.d. of each error. `offset` suits a `family`.
         """
         labels, factors = Labels(), factor_columns(X)
         if factors or has_times(X):
@@ -99,21 +101,30 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
         smoother, errors = with_levels(labels.of_columns(self.columns_), smoother, errors)
         smoother, search, errors = in_days(labels.of_columns(self.columns_), smoother, self.search, errors)
         options = {"errors": errors, "criterion": self.criterion, "search": search, "df": self.df}
-        found = fit(X[:, self.columns_], y, smoother, weights=weights, sigma=sigma, **options)
+        found = fit(
+            X[:, self.columns_],
+            y,
+            smoother,
+            weights=weights,
+            sigma=sigma,
+            family=self.family,
+            offset=offset,
+            **options,
+        )
         if not labels.x and hasattr(self, "feature_names_in_"):
             labels = Labels(tuple(Variable(name) for name in self.feature_names_in_))
         self._labels, self.fit_ = labels, replace(found, labels=labels.of_columns(self.columns_))
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The fitted function at each row of X."""
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The fitted function at each row of X. Under a family it is the mean, at this offset or at 0."""
         validation.check_is_fitted(self)
         if factor_columns(X) or has_times(X) or self._labels != self._labels.in_days:
             validation.validate_data(self, X, reset=False, skip_check_array=True)
             X = validation.check_array(read_new_x(X, self._labels, True, "X"))
         else:
             X = validation.validate_data(self, X, dtype=float, reset=False)
-        return np.array(self.fit_.in_days.predict(X[:, self.columns_])).ravel()
+        return np.array(self.fit_.in_days.predict(X[:, self.columns_], offset=offset)).ravel()
 
 
 def _renumbered(errors: Any, columns: list[int]) -> Any:

@@ -23,6 +23,7 @@ class Status(IntEnum):
     NO_FINITE_SCORE = 3
     MANY_SET_ASIDE = 4
     NO_NOISE = 5
+    SEPARATED = 6
     NAN_SCORE = FIRST_FAILURE
     DF_UNREACHABLE = 11
     UNDETERMINED = 12
@@ -40,6 +41,9 @@ class Status(IntEnum):
     BAD_CODES = 24
     ACROSS_LEVELS = 25
     UNKNOWN_VARIANCE = 26
+    NO_MODE = 27
+    BAD_RESPONSE = 28
+    BAD_PARAMETER = 29
 
     @property
     def message(self) -> str:
@@ -66,6 +70,17 @@ _MESSAGES = {
         "The random effects leave next to no noise, so their variance, the bands and the tests are wrong. "
         "If y is constant within each level, fit one row for each. Otherwise make the factor unpenalised."
     ),
+    Status.SEPARATED: (
+        "Some rows are fitted perfectly: y is all 0 or all 1 in them, or the curve separates the 0s from the "
+        "rest. Their predictor would be infinite, so its size, errors and tests mean nothing. Add events, "
+        "merge levels, or make such a factor a random term."
+    ),
+    Status.NO_MODE: (
+        "The penalised likelihood has no finite maximum that Newton's method could reach. Check the "
+        "`offset`, which is on the link's scale, and any `log_density` of your own, or give a larger `lam`."
+    ),
+    Status.BAD_RESPONSE: "`y` has a value that its `family` does not admit. Correct it, or set it to NaN.",
+    Status.BAD_PARAMETER: "A parameter of the `family` is not positive and finite. Correct it.",
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",
     Status.UNDETERMINED: (
@@ -97,7 +112,9 @@ _MESSAGES = {
         "collinear with the unpenalised terms. Drop it, or give its `lam`."
     ),
     Status.BAD_WEIGHTS: "`weights` must be finite and not negative. Give a row weight 0 to leave it out.",
-    Status.INFINITE_DATA: "`x` and `y` must not be infinite. Use NaN or weight 0 to leave a row out.",
+    Status.INFINITE_DATA: (
+        "`x` and `y` must not be infinite, nor any `offset`. Use NaN or weight 0 to leave a row out."
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Immutable pytrees, and the kinds of their fields."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from dataclasses import MISSING, field, replace
 from functools import cache
@@ -30,9 +31,14 @@ def filled_in() -> Any:
     return None
 
 
+def declared(record: Any) -> list[dataclasses.Field]:
+    """The fields that a record or its class was written with."""
+    return [own for own in dataclasses.fields(record) if own.name != "_class"]
+
+
 def fields_of(record: Any, base: Any, **changes: Any) -> dict[str, Any]:
     """The record's values for the fields of a base class, with which to build another of its subclasses."""
-    return {own.name: getattr(record, own.name) for own in dataclasses.fields(base)} | changes
+    return {own.name: getattr(record, own.name) for own in declared(base)} | changes
 
 
 def metadata(record: Any, key: str) -> dict[str, Any]:
@@ -42,12 +48,16 @@ def metadata(record: Any, key: str) -> dict[str, Any]:
 
 @cache
 def _metadata(cls: Any, key: str) -> dict[str, Any]:
-    return {own.name: own.metadata.get(key) for own in dataclasses.fields(cls)}
+    return {own.name: own.metadata.get(key) for own in declared(cls)}
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static, traced))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen, keyword-only dataclass that JAX can trace."""
+    # JAX takes two dataclasses of one shape for equal (0.10.2 to 0.12.2), so now and then `jit` would run the
+    # program of one on the other. A static field that holds the class tells them apart.
+    cls.__annotations__ = inspect.get_annotations(cls) | {"_class": type}
+    cls._class = static(default=cls, repr=False)  # type: ignore[attr-defined]
     frozen = dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)
     return jax.tree_util.register_dataclass(frozen)
 

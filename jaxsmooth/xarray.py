@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxsmooth.errors.options import read_family
 from jaxsmooth.inputs.arrays import as_floats
 from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.tables import FAMILY_COLUMNS, noise_columns
 from jaxsmooth.seam import Smoother
 from jaxsmooth.support.optional import load
 from jaxsmooth.verbs.fit import DEFAULT, fit
 
 # One fit uses every core, and Dask's threads would each compile the same program.
 _ONE_AT_A_TIME = threading.Lock()
-_OPTIONS = ("weights", "sigma", "errors", "criterion", "search", "df", "shared")
+_OPTIONS = ("weights", "sigma", "errors", "family", "offset", "criterion", "search", "df", "shared")
 
 
 def smooth(array: Any, dim: str, smoother: Smoother = DEFAULT, *, deriv: int = 0, **options: Any) -> Any:
@@ -29,8 +31,9 @@ def smooth(array: Any, dim: str, smoother: Smoother = DEFAULT, *, deriv: int = 0
         dim: The dimension, or a coordinate along one dimension, whose values are x. They may be dates.
         smoother: As for `jaxsmooth.fit`.
         deriv: The order of the derivative, which is per day for dates.
-        **options: Those of `jaxsmooth.fit`. `weights` and `sigma` are `DataArray`s that broadcast against
-            `array`, and `sigma` may be a number. With `shared=True`, Dask holds all the series in one chunk.
+        **options: Those of `jaxsmooth.fit`. `weights`, `sigma` and `offset` are `DataArray`s that broadcast
+            against `array`, and the last two may be numbers. With `shared=True`, Dask holds all the series
+            in one chunk.
     """
 
     def read(fitted: Fit, x: np.ndarray) -> Any:
@@ -42,15 +45,19 @@ def smooth(array: Any, dim: str, smoother: Smoother = DEFAULT, *, deriv: int = 0
 
 
 def summarize(array: Any, dim: str, smoother: Smoother = DEFAULT, **options: Any) -> Any:
-    """A `Dataset` of each series' tuned value (such as `lam`), `df` and `sigma`. Arguments: see `smooth`."""
+    """A `Dataset` of each series' tuned value (such as `lam`), `df` and `sigma`. Arguments: see `smooth`.
+
+    A family's parameters, `dispersion`, `likelihood_ratio` and `p_value` take the place of `sigma`.
+    """
 
     def read(fitted: Fit, x: np.ndarray) -> Any:
         value = np.reshape(fitted.choice.value, (len(fitted.status), -1))
-        return np.column_stack([value, fitted.df, np.sqrt(fitted.sigma2)])
+        return np.column_stack([value, fitted.df, *noise_columns(fitted).values()])
 
     count = smoother.value_shape if isinstance(smoother, Smoother) else ()
     names = [f"{smoother.tuned}{j}" for j in range(*count)] if count else [getattr(smoother, "tuned", "")]
-    names += ["df", "sigma"]
+    family = read_family(options.get("family"))
+    names += ["df", "sigma"] if family is None else ["df", *family.parameters, *FAMILY_COLUMNS]
     result = _apply(read, array, dim, smoother, options, len(names))
     return result.assign_coords(_quantity=names).to_dataset("_quantity")
 
@@ -60,13 +67,15 @@ def _apply(read: Callable, array: Any, dim: str, smoother: Smoother, options: di
     xarray = load("xarray", extra="xarray")
     if unknown := set(options) - set(_OPTIONS):
         raise TypeError(f"Unknown option `{unknown.pop()}`. Use one of {', '.join(_OPTIONS)}.")
-    columns = [name for name in ("weights", "sigma") if not isinstance(options.get(name), Real | None)]
+    columns = [
+        name for name in ("weights", "sigma", "offset") if not isinstance(options.get(name), Real | None)
+    ]
     given = {"array": array} | {name: options.pop(name) for name in columns}
     for name, values in given.items():
         if not isinstance(values, xarray.DataArray):
             raise TypeError(f"`{name}` must be a DataArray, not a {type(values).__name__}.")
-        if extra := set(values.dims) - set(array.dims) if name == "sigma" else None:
-            raise ValueError(f"`sigma` has the dimension {extra.pop()!r}. Use only those of {array.dims}.")
+        if extra := set(values.dims) - set(array.dims) if name != "weights" else None:
+            raise ValueError(f"`{name}` has the dimension {extra.pop()!r}. Use only those of {array.dims}.")
     if dim not in (*array.dims, *array.coords) or array[dim].ndim != 1:
         raise ValueError(f"`dim` is {dim!r}. Give one of {array.dims}, or a coordinate along one of them.")
     x, (along,) = _read_x(array[dim].to_numpy()), array[dim].dims
@@ -119,6 +128,8 @@ def _fit_block(x: Any, smoother: Smoother, columns: Any, options: Any) -> Fit:
     except ValueError:
         # A batch with no usable curve raises, but a block is only part of the array. Beside a complete
         # series, hopeless ones give NaN, while bad arguments raise again.
-        complete = {name: np.arange(len(x)) % 3 if name == "y" else np.ones(len(x)) for name in columns}
+        complete = {
+            name: (1 + np.arange(len(x)) % 3) / 4 if name == "y" else np.ones(len(x)) for name in columns
+        }
         columns = {name: np.vstack([part, complete[name]]) for name, part in columns.items()}
         return fit(x, smoother=smoother, **options | columns)

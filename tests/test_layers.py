@@ -20,6 +20,7 @@ LAYERS = [
     "verbs",
     "results",
     "errors",
+    "families",
     "core",
     "inference",
     "search",

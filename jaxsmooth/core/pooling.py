@@ -20,7 +20,7 @@ from jaxsmooth.search.limits import first_df, rough_df
 from jaxsmooth.search.steps import NearestDf
 from jaxsmooth.search.target import TargetDf
 from jaxsmooth.status import FIRST_FAILURE, Status, flag
-from jaxsmooth.trees import pytree, take, with_axes
+from jaxsmooth.trees import pytree, select, take, with_axes
 
 Batches = tuple[Problem, ...]  # with the longest curves last
 
@@ -37,30 +37,43 @@ def map_pool(function: Callable[..., Any], batches: Batches, *own: Sequence, com
     return tuple(map_curves(one, b, tuple(own), with_axes(common, b.status.ndim)) for b, *own in items)
 
 
-def pool(batches: Batches, search: Search) -> tuple[Scorable, Search]:
+def pool(batches: Any, search: Search, kind: type["Pooled"] | None = None) -> tuple[Scorable, Search]:
     """The curves as one thing to score, and its search. A target `df` is the mean over the curves."""
     if not batches[0].status.ndim:
         return batches[0], search
-    pooled = Pooled.of(batches)
+    pooled = (kind or Pooled).of(batches)
     if isinstance(search, TargetDf | NearestDf):
         search = replace(search, df=search.df * pooled.count)
     return pooled, search
 
 
+def gather(batches: Batches, results: Sequence) -> tuple[Any, Array]:
+    """Each batch's results with all the curves along one axis, and which of them have a fit."""
+
+    def flat(batch: Problem, own: Any) -> Any:
+        shape, found = batch.status.shape, (own, batch.status < FIRST_FAILURE)
+
+        def whole(leaf: Any) -> Array:
+            rest = jnp.shape(leaf)[len(shape) :]
+            return jnp.broadcast_to(leaf, shape + rest).reshape(math.prod(shape), *rest)
+
+        return jax.tree.map(whole, found)
+
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *map(flat, batches, results))
+
+
+def total(batches: Batches, results: Sequence) -> Any:
+    """Their sum over the curves that have a fit."""
+    results, good = gather(batches, results)
+    return jax.tree.map(lambda leaf: jnp.sum(select(good, leaf, 0), axis=0), results)
+
+
 def _each(function: Callable[..., Any], batches: Batches, *common: Array) -> tuple[Any, Array]:
-    """function(curve, *common) for all the curves along one axis, and which of them have a fit."""
-
-    def flat(batch: Problem, results: Any) -> Any:
-        shape, found = batch.status.shape, (results, batch.status < FIRST_FAILURE)
-        return jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :]), found)
-
-    results = map(flat, batches, map_pool(function, batches, common=common))
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *results)
+    return gather(batches, map_pool(function, batches, common=common))
 
 
 def _sum(function: Callable[..., Any], batches: Batches, *common: Array) -> Any:
-    results, good = _each(function, batches, *common)
-    return jax.tree.map(lambda leaf: jnp.sum(jnp.where(good, leaf, 0)), results)
+    return total(batches, map_pool(function, batches, common=common))
 
 
 @pytree

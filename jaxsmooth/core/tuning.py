@@ -81,25 +81,30 @@ def choose(problem: Scorable, search: Search, criterion: Criterion) -> Choice:
 
     def one(problem: Scorable, search: Search) -> Choice:
         choice = search.choose(problem, criterion)
-        valid = jnp.all(problem.smoother.admits(choice.value))
-        status = worst(choice.status, flag(~valid, Status.BAD_VALUE), problem.objection(choice.value))
-        if search.by_criterion:
-            frozen = problem.frozen()
-            status = jnp.maximum(status, frozen.advice(stop_gradient(choice.value)))
-            choice = choice._replace(misfits=frozen.misfits() if isinstance(frozen, BasisProblem) else None)
-        if choice.misfits is not None:
-            status = jnp.maximum(status, flag(jnp.any(choice.misfits > CLEAR_MISFIT), Status.BASIS_TOO_SMALL))
-        status = _first_cause(problem.status, status)
-        return choice._replace(value=jnp.where(status < FIRST_FAILURE, choice.value, jnp.nan), status=status)
+        if search.by_criterion and isinstance(problem, BasisProblem):
+            choice = choice._replace(misfits=problem.frozen().misfits())
+        return assessed(problem, choice, search.by_criterion)
 
     return map_curves(one, problem, search, block=searches_at_once(problem, search, criterion))
+
+
+def assessed(problem: Scorable, choice: Choice, by_criterion: bool) -> Choice:
+    """With all that can be said against it in its status."""
+    valid = jnp.all(problem.smoother.admits(choice.value))
+    status = worst(choice.status, flag(~valid, Status.BAD_VALUE), problem.objection(choice.value))
+    if by_criterion:
+        status = jnp.maximum(status, problem.frozen().advice(stop_gradient(choice.value)))
+    if choice.misfits is not None:
+        status = jnp.maximum(status, flag(jnp.any(choice.misfits > CLEAR_MISFIT), Status.BASIS_TOO_SMALL))
+    status = first_cause(problem.status, status)
+    return choice._replace(value=jnp.where(status < FIRST_FAILURE, choice.value, jnp.nan), status=status)
 
 
 def searches_at_once(problem: Scorable, search: Search, criterion: Criterion) -> int:
     return block_size(problem, criterion.reads_rows) // search.width(problem)
 
 
-def _first_cause(earlier: jax.Array, later: jax.Array) -> jax.Array:
+def first_cause(earlier: jax.Array, later: jax.Array) -> jax.Array:
     """After a failure, the later status tells only of the NaN that was passed on."""
     return jnp.where(earlier >= FIRST_FAILURE, earlier, jnp.maximum(earlier, later))
 
@@ -113,7 +118,7 @@ def _choose_shared(batches: Batches, search: Search, criterion: Criterion) -> li
     def of_batch(batch: Problem) -> tuple:
         value, path, its_noise = with_axes((common.value, common.path, noise), batch.status.ndim)
         own = choose(batch, Given(value=value, by_criterion=search.by_criterion), criterion)
-        status = _first_cause(batch.status, _first_cause(common.status, own.status))
+        status = first_cause(batch.status, first_cause(common.status, own.status))
         at_bound = jnp.broadcast_to(common.at_bound, status.shape)
         return its_noise, own._replace(status=status, at_bound=at_bound, path=path)
 

@@ -9,6 +9,9 @@ from jax import Array
 from jaxsmooth.core.pooling import Batches
 from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.errors.averages import Averages
+from jaxsmooth.inputs.arrays import read_rows
+from jaxsmooth.inputs.layout import Layout
+from jaxsmooth.inputs.observations import Observations
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.search import Choice
 from jaxsmooth.status import Status
@@ -54,6 +57,15 @@ class ErrorModel(ABC):
 
     def check(self, smoother: Smoother, tuning: Tuning) -> Self:
         """The model with float arrays. It raises if they are bad, or do not suit the other options."""
+        return self
+
+    def screen(self, rows: Observations) -> tuple[Self, Observations]:
+        """The model and the rows, once they are known to suit each other."""
+        map_columns(lambda name, column: read_rows(column, name.split(".")[-1], len(rows.x)), self)
+        return self, rows
+
+    def laid_out(self, batches: Batches, layouts: tuple[Layout, ...]) -> Self:
+        """For `solve`, with any field that has an entry for each row in the form that it takes."""
         return self
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""From the `errors` of `fit` to an error model."""
+"""From the `errors` and the `family` of `fit` to an error model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,15 @@ from typing import Any
 from jaxsmooth.errors.ar1 import AR1
 from jaxsmooth.errors.combined import RobustAR1
 from jaxsmooth.errors.default import Default
+from jaxsmooth.errors.families import DefaultUnderFamily, UnderFamily
 from jaxsmooth.errors.model import ErrorModel, Independent
 from jaxsmooth.errors.robust import Robust
+from jaxsmooth.families.dispersion import has_information
+from jaxsmooth.families.family import Family
+from jaxsmooth.families.standard import FAMILIES
 from jaxsmooth.seam import Smoother
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
+from jaxsmooth.support.checks import require_name
 
 Errors = ErrorModel | Sequence[ErrorModel] | None
 
@@ -18,10 +23,34 @@ def listed(errors: Any) -> list:
     return list(errors) if isinstance(errors, list | tuple) else [errors]
 
 
-def read_errors(errors: Any, smoother: Smoother, untouched: bool) -> ErrorModel:
+def read_family(family: Any) -> Family | None:
+    """None stands for the Gaussian."""
+    if isinstance(family, str):
+        require_name(family, "family", ("gaussian", *FAMILIES))
+        return FAMILIES[family]() if family in FAMILIES else None  # type: ignore[abstract]
+    if not isinstance(family, Family | None):
+        raise TypeError(
+            f'`family` must be a name such as "poisson", or an instance such as Poisson(), not {family!r}.'
+        )
+    return family
+
+
+def read_errors(errors: Any, family: Any, offset: Any, smoother: Smoother, untouched: bool) -> ErrorModel:
     """`untouched` says that no option of the tuning was given."""
+    is_default = (
+        errors is None and untouched and isinstance(smoother, SmoothingSpline) and smoother.value is None
+    )
+    if (family := read_family(family)) is not None:
+        if not isinstance(errors, Independent | None):
+            raise ValueError(
+                f"A `family` describes independent errors, so it cannot take {errors!r:.40}. Leave one "
+                'out. For wild counts use family="negative_binomial", and for subjects a random term.'
+            )
+        is_guarded = is_default and has_information(family) and not family.parameters
+        return (DefaultUnderFamily if is_guarded else UnderFamily)(family=family, offset=offset)
+    if offset is not None:
+        raise ValueError("`offset` needs a `family`. For Gaussian errors, subtract it from y.")
     if errors is None:
-        is_default = untouched and isinstance(smoother, SmoothingSpline) and smoother.value is None
         return Default() if is_default else Independent()
     models = listed(errors)
     if len(models) == 1 and isinstance(models[0], ErrorModel):

@@ -59,19 +59,25 @@ class _Error(NamedTuple):
     df: Callable[[], Array]  # of the debiased fit
 
 
+def predict(problem: Problem, value: Array, x: Array, deriv: Deriv) -> Array:
+    return problem.curve(value)(x, deriv)
+
+
 def standard_error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deriv) -> Array:
     return jnp.sqrt(spread.sigma2 * problem.variance(value, x, deriv))
 
 
 def noise_sd(problem: Problem, value: Array, spread: Spread, x: Array) -> Array:
     noise, _ = estimate_noise(problem, value, True)
-    return jnp.sqrt(spread.sigma2 * noise.at(x, noise.factors))
+    scale = problem.noise.scale(spread, problem.n)
+    return jnp.sqrt(scale.sigma2 * scale.adjust(noise.at(x, noise.factors)))
 
 
-def _error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deriv, varying: bool) -> _Error:
-    sigma2, freedom = spread.sigma2, spread.freedom
+def error_of(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deriv, varying: bool) -> _Error:
+    sigma2, freedom, adjust = problem.noise.scale(spread, problem.n)
     noise, factors = estimate_noise(problem, value, varying)
     if factors is not None:
+        factors = adjust(factors)
         factors += _BIAS_SHARE * (1 - problem.df_limits()[0] / spread.df) * (1 - factors)
     bends = problem.smoother.penalized and x.ndim == 1 and deriv == 0 and problem.design.x.size
     estimate, bend = (
@@ -94,7 +100,7 @@ def _error(problem: Problem, value: Array, spread: Spread, x: Array, deriv: Deri
         return jnp.sqrt(sigma2) * sampling.draw(noise_key, x, deriv) + shifts
 
     def new_variance() -> Array:
-        return sigma2 * noise.at(x, noise.factors * noise.margins)
+        return sigma2 * adjust(noise.at(x, noise.factors * noise.margins))
 
     # A search that ends at its roughest fit leaves a tenth of the rows free. On a handful, t would explode.
     freedom = jnp.maximum(freedom, jnp.minimum(1.5, 20 * freedom / problem.n))
@@ -129,7 +135,7 @@ def band(
     varying: bool,
 ) -> tuple[Array, Array, Array]:
     """The estimate and its two limits at k points. `weights` are those of new observations there."""
-    error = _error(problem, value, spread, x, deriv, varying)
+    error = error_of(problem, value, spread, x, deriv, varying)
     variance = error.variance + error.new_variance() / weights if kind == "prediction" else error.variance
     sd = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
     if kind != "simultaneous":
@@ -202,7 +208,7 @@ def draws(
     varying: bool,
 ) -> Array:
     """Curves from the distribution behind the bands, of shape (count, k), for this place in a batch."""
-    error = _error(problem, value, spread, x, deriv, varying)
+    error = error_of(problem, value, spread, x, deriv, varying)
     scale_key, curve_key = jax.random.split(jax.random.fold_in(key, place))
     block = max(1, min(block_size(problem) // 8, block_length(len(x))))
     errors = map_blocks(error.draw, jax.random.split(curve_key, count), block)

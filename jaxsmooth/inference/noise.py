@@ -37,7 +37,7 @@ class NoiseFunction(NamedTuple):
 def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[NoiseFunction, Array | None]:
     """The noise function, and each row's factor with its margin, or None for constant noise."""
     design, constant = problem.design.with_all_levels(), NoiseFunction(*jnp.ones((3, 0, _BINS)))
-    if not varying or problem.noise.known or design.correlation is not None or not design.x.size:
+    if not varying or not problem.noise.may_vary or design.correlation is not None or not design.x.size:
         return constant, None
     residuals = problem.y - problem.fitted(value)
     used = (design.weights > 0) & jnp.isfinite(residuals)

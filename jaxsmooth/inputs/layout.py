@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmooth.inputs.arrays import stays_on_device
+from jaxsmooth.inputs.arrays import namespace, stays_on_device
 from jaxsmooth.inputs.halves import in_halves, is_finite
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import per_row, pytree, static
@@ -30,6 +30,13 @@ class Layout:
         if stays_on_device((self, values)):
             return self.restore_on_device(values, axis, unknown)
         return jax.device_put(self._restore(np, values, axis, unknown))  # jnp.asarray would compile
+
+    def arrange(self, values: Any, size: int) -> Any:
+        """The caller's rows, along the last axis, as so many of the core's."""
+        xp = namespace((self, values))
+        if self.position is not None:
+            values = xp.take_along_axis(values, xp.argsort(xp.asarray(self.position)), -1)
+        return xp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, size - self.size)])
 
     @compiled("axis", "unknown")
     def restore_on_device(self, values: Any, axis: int = -1, unknown: float = np.nan) -> jax.Array:

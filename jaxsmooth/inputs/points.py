@@ -1,5 +1,6 @@
 """New points, at which to read a fit."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -74,3 +75,14 @@ def read_new_weights(weights: Any, sigma: Any, known: bool, shape: tuple[int, ..
     xp = namespace(array)
     array = xp.broadcast_to(xp.where(array > 0, array, np.nan), shape).ravel()
     return xp.pad(array**-2 if known else array, (0, size - len(array)), constant_values=1)
+
+
+def read_new_offset(offset: Any, batch: tuple[int, ...], shape: tuple[int, ...], size: int) -> Any:
+    """The offset at points of this shape, with the batch's axes, laid out as `read_points` lays those out."""
+    array = as_setting(0.0 if offset is None else offset, "offset")
+    xp, own = namespace(array), array.shape[: max(array.ndim - len(shape), 0)]
+    require(~xp.isinf(array), array, "offset", "It must be finite.")
+    if array.shape not in ((), shape, batch + shape):
+        raise ValueError(f"`offset` has shape {array.shape}. Give one number, or one per point: {shape}.")
+    array = xp.broadcast_to(array, own + shape).reshape(*(own or (1,) * len(batch)), math.prod(shape))
+    return xp.pad(array, [(0, 0)] * len(batch) + [(0, size - array.shape[-1])])

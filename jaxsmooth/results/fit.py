@@ -28,6 +28,7 @@ from jaxsmooth.search import Choice, Method, Path, criteria
 from jaxsmooth.status import Status
 from jaxsmooth.support import checks
 from jaxsmooth.support.hardware import beside
+from jaxsmooth.support.text import value_range
 from jaxsmooth.trees import pytree, static
 
 T = TypeVar("T")
@@ -75,6 +76,27 @@ class Fit(Predictions, Views):
     def _read(self, function: Callable[..., Any], *arrays: Array, **more: Any) -> Any:
         checks.require_x64()
         return read(function, self.problem, self.choice.value, *arrays, **more)
+
+    @property
+    def _linear(self) -> "Fit":
+        """The fit that is linear in its y. Under a family, it is that of the working response."""
+        return self
+
+    @property
+    def _linear_problem(self) -> Problem:
+        """A problem with the same model."""
+        return self.problem
+
+    @property
+    def _shown(self) -> tuple[np.ndarray, str]:
+        """The data to draw beside the curve, at the core's rows, and what to call them."""
+        return np.asarray(self._given[0]), self.labels.y_name
+
+    def _scale_lines(self) -> list[str]:
+        """What its text says of the noise."""
+        if self.problem.noise.known:
+            return [f"χ²/(n−df) {value_range(self.rss / (self.n - self.df))}"]
+        return [f"σ̂         {value_range(np.sqrt(self.sigma2))}"]
 
     @property
     def _given(self) -> tuple[Array, Array]:
@@ -132,6 +154,11 @@ class Fit(Predictions, Views):
     def errors(self) -> Any:
         """The model of the errors, with its estimates filled in. None if they were assumed independent."""
         return jax.tree.map(self._broadcast, self.findings.errors)
+
+    @property
+    def family(self) -> Any:
+        """None, for Gaussian errors."""
+        return None
 
     @property
     def weights(self) -> Array:
@@ -224,7 +251,7 @@ class Fit(Predictions, Views):
     @lazy
     def cov(self) -> Array:
         """The Bayesian covariance of `coef`, σ̂²(BᵀWB + P)⁻¹, for a smoother with a basis and a penalty."""
-        if not hasattr(self.problem, "covariance"):
+        if not hasattr(self._linear_problem, "covariance"):
             raise AttributeError(
                 f"{type(self._own_smoother).__name__} has no `cov`. Use PSpline(), or fit.se."
             )

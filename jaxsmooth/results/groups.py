@@ -87,6 +87,8 @@ class GroupFits(Mapping):
     status, converged, at_bound = map(_of_each, ("status", "converged", "at_bound"))
     df, rss, sigma2, cv, gcv, aicc, reml = map(_of_each, ("df", "rss", "sigma2", "cv", "gcv", "aicc", "reml"))
     aic, deviance = map(_of_each, ("aic", "deviance"))
+    family, dispersion = map(_of_each, ("family", "dispersion"))
+    likelihood_ratio, p_value = map(_of_each, ("likelihood_ratio", "p_value"))
     cov = property(lambda self: self._with_noise(attrgetter("cov")))
 
     @lazy
@@ -99,13 +101,13 @@ class GroupFits(Mapping):
     weights = property(lambda self: self._by_row("weights", 0.0))
     set_aside = property(lambda self: self._by_row("set_aside", False))
 
-    def predict(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+    def predict(self, x_new: ArrayLike, deriv: int = 0, **options: Any) -> Array:
         """Every group's curve or derivative at the same points, with a row for each label."""
-        return self._by_label(lambda fits: fits.predict(x_new, deriv))
+        return self._by_label(lambda fits: fits.predict(x_new, deriv, **options))
 
-    def se(self, x_new: ArrayLike, deriv: int = 0) -> Array:
+    def se(self, x_new: ArrayLike, deriv: int = 0, **options: Any) -> Array:
         """Every group's standard error at the same points."""
-        return self._with_noise(lambda fits: fits.se(x_new, deriv))
+        return self._with_noise(lambda fits: fits.se(x_new, deriv, **options))
 
     def noise(self, x_new: ArrayLike) -> Array:
         """Every group's noise s.d. at the same points."""
@@ -138,7 +140,10 @@ class GroupFits(Mapping):
         return curves_frame(self, self._fits[0], x_new, (deriv, level, kind), self._name, self.labels)
 
     def summary(self) -> Any:
-        """A pandas frame of each group's `n`, `df`, `sigma`, `at_bound` and `status`."""
+        """A pandas frame of each group's `n`, `df`, `sigma`, `at_bound` and `status`.
+
+        A family's parameters, `dispersion`, `likelihood_ratio` and `p_value` take the place of `sigma`.
+        """
         from jaxsmooth.results.tables import groups_frame
 
         return groups_frame(self, self._name)

@@ -13,7 +13,6 @@ from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
-from jaxsmooth.seam import Problem
 from jaxsmooth.support import checks
 from jaxsmooth.support.hardware import following
 
@@ -21,6 +20,13 @@ from jaxsmooth.support.hardware import following
 class Predictions:
     def _numbers(self: Any, x_new: Any) -> Any:
         return read_new_x(following(x_new, self.status), self.labels, self._own_smoother.x_ndim == 2)
+
+    def _asked(self: Any, exclude: Any = None, scale: str = "response", offset: Any = None) -> Any:
+        """The fit whose curve is the one asked for. With Gaussian errors the two scales are one."""
+        checks.require_name(scale, "scale", ("response", "link"))
+        if offset is not None:
+            raise ValueError("`offset` suits the whole of a fit under a `family`. Add it to this result.")
+        return self._without(exclude)
 
     def _points(
         self: Any, x_new: ArrayLike, deriv: int, draws: int = 1
@@ -32,28 +38,50 @@ class Predictions:
         checks.require_result_size(remedy, curves=self.status.size, draws=draws, points=layout.size)
         return points, layout, shape
 
-    def predict(self: Any, x_new: ArrayLike, deriv: int = 0, *, exclude: Any = None) -> Array:
+    def predict(
+        self: Any,
+        x_new: ArrayLike,
+        deriv: int = 0,
+        *,
+        exclude: Any = None,
+        scale: str = "response",
+        offset: Any = None,
+    ) -> Array:
         """The curve or a derivative at new points. The shape is the batch's, then that of the points.
 
         `exclude` names a term of an additive model to leave out, or a list of them. Without its random
-        terms, the curve is the population's.
+        terms, the curve is the population's. Under a family, the curve is the mean of y, or with
+        `scale="link"` the linear predictor. `offset` is that of the new points, which is 0 by default.
         """
-        return self._without(exclude)._at(_predict, x_new, deriv, options=(deriv,))
+        return self._asked(exclude, scale, offset)._at(bands.predict, x_new, deriv, options=(deriv,))
 
     def _at(self: Any, function: Callable, x_new: ArrayLike, deriv: int, *rest: Any, **more: Any) -> Any:
         """Read a function at new points. The shape is the batch's, its own, then that of the points."""
         points, layout, shape = self._points(x_new, deriv)
-        found = self._read(function, points, *rest, **more)
+        return self._at_points(self._read(function, points, *rest, **more), layout, shape)
+
+    @staticmethod
+    def _at_points(found: Any, layout: Layout, shape: tuple[int, ...]) -> Any:
         return jax.tree.map(lambda part: layout.restore(part).reshape(part.shape[:-1] + shape), found)
 
     def _band_options(self: Any, deriv: int, noise: str) -> tuple[int, bool]:
         checks.require_name(noise, "noise", ("auto", "constant"))
         return deriv, noise == "auto"
 
-    def se(self: Any, x_new: ArrayLike, deriv: int = 0, *, exclude: Any = None) -> Array:
+    def se(
+        self: Any,
+        x_new: ArrayLike,
+        deriv: int = 0,
+        *,
+        exclude: Any = None,
+        scale: str = "response",
+        offset: Any = None,
+    ) -> Array:
         """The textbook standard error at constant σ²: Bayesian with a penalty, σ̂ √(Σ lᵢ²/wᵢ) without."""
         own = (self._required_spread(),)
-        return self._without(exclude)._at(bands.standard_error, x_new, deriv, options=(deriv,), own=own)
+        return self._asked(exclude, scale, offset)._at(
+            bands.standard_error, x_new, deriv, options=(deriv,), own=own
+        )
 
     def noise(self: Any, x_new: ArrayLike) -> Array:
         """The noise s.d. at weight 1. It is constant unless the data show a change, and 1 under `sigma`."""
@@ -70,6 +98,8 @@ class Predictions:
         sigma: ArrayLike | None = None,
         *,
         exclude: Any = None,
+        scale: str = "response",
+        offset: Any = None,
     ) -> tuple[Array, Array]:
         """Lower and upper limits about the estimate, which allow for its bias and for changing noise.
 
@@ -84,8 +114,12 @@ class Predictions:
             weights: Those of the new observations, for a prediction band. The default is 1.
             sigma: Their s.d. instead, if the fit was given `sigma`.
             exclude: As for `predict`.
+            scale: As for `predict`. Under a family, a band is made on the link's scale and then mapped.
+            offset: As for `predict`.
         """
-        return self._without(exclude)._with_band(x_new, deriv, level, kind, noise, weights, sigma)[1:]
+        return self._asked(exclude, scale, offset)._with_band(
+            x_new, deriv, level, kind, noise, weights, sigma
+        )[1:]
 
     def _with_band(
         self: Any,
@@ -106,7 +140,7 @@ class Predictions:
             raise ValueError('`weights` and `sigma` would be ignored. Drop them, or use kind="prediction".')
         require_aligned(x_new=x_new, weights=weights, sigma=sigma)
         points, _, shape = self._points(x_new, deriv)
-        known = self.problem.noise.known and kind == "prediction"
+        known = self.problem.noise.known and self.family is None and kind == "prediction"
         weights = read_new_weights(weights, sigma, known, shape, len(points))
         options = (kind, *self._band_options(deriv, noise))
         return self._at(
@@ -122,10 +156,12 @@ class Predictions:
         noise: str = "auto",
         *,
         exclude: Any = None,
+        scale: str = "response",
+        offset: Any = None,
     ) -> Array:
         """Plausible curves, of shape (…, count, k). They give an interval for a peak or an area."""
         checks.require_count(count, "count", 1, checks.MAX_REPEATS, "Draw in parts, each with its own key.")
-        part = self._without(exclude)
+        part = self._asked(exclude, scale, offset)
         part._points(x_new, deriv, draws=count)
         options, places = (count, *self._band_options(deriv, noise)), np.arange(self.status.size)
         return part._at(
@@ -140,7 +176,3 @@ class Predictions:
             ),
             passes=count,
         )
-
-
-def _predict(problem: Problem, value: Array, x: Array, deriv: int) -> Array:
-    return problem.curve(value)(x, deriv)

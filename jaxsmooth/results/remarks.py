@@ -16,11 +16,45 @@ if TYPE_CHECKING:
 def remarks(fit: "Fit") -> list[str]:
     if not fit.problem.design.storage.complete or is_opaque(fit.problem):
         return []
+    if fit.family is not None:
+        with np.errstate(all="ignore"):
+            return _dispersion(fit)
     weights, residuals = np.asarray(fit.weights), np.asarray(fit.residuals)
     weights = np.where(np.isfinite(residuals), weights, 0)
     with np.errstate(all="ignore"):
         lines = _far_value(fit, weights)
         return lines or ([] if fit.findings.weighed_correlation else _correlation(fit, weights, residuals))
+
+
+def _dispersion(fit: Any) -> list[str]:
+    """Where the rows clearly vary more or less than a family with no parameter for that allows."""
+    if fit.family.parameters:
+        return []
+    spare, excess = np.asarray(fit.n) - np.asarray(fit.df), np.asarray(fit._statistics.excess)
+    over = excess > np.maximum(1.2, 1 + 3 * np.sqrt(2 / spare))
+    under = (
+        (np.maximum(fit.dispersion, fit.deviance / spare) < 0.1)
+        & (spare > 10)
+        & (np.asarray(fit.status) == 0)
+    )
+    remedy = (
+        'family="negative_binomial"'
+        if fit.family.link == "log"
+        else "a random term with a level for each row"
+    )
+    said = [
+        (
+            over,
+            f"y varies more than the family allows. Bands and `p_value` allow for that, "
+            f"but `se` and the tables of a summary do not. Try {remedy}",
+        ),
+        (
+            under,
+            "y varies far less than the family assumes, so the fit may be too smooth. "
+            "If it is a rate or a proportion, give its exposure or its trials as `weights`",
+        ),
+    ]
+    return [f"variance  {in_curves(found)}{text}" for found, text in said if found.any()]
 
 
 def _far_value(fit: "Fit", weights: np.ndarray) -> list[str]:

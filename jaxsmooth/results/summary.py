@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
+from jaxsmooth.families.statistics import null_deviance
 from jaxsmooth.inference.significance import Estimates, Tests
 from jaxsmooth.inputs.arrays import is_traced
+from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.tables import new_table
 from jaxsmooth.results.terms import additive_problem, term_labels
-from jaxsmooth.results.text import notes
+from jaxsmooth.results.text import family_lines, notes
 from jaxsmooth.smoothers.terms.by import By
 from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.status import Status
@@ -41,6 +43,7 @@ class Summary:
         variances: `sd`, `variance`, `df` and `p`, of each random term and of the residuals at weight 1. With
             several random terms, this test has more power than mgcv's in `smooths`.
         r2: The share of the sum of squares about the mean that the model explains, after any offset.
+            Under a family it is the share of the deviance, and the tables are on the scale of the link.
         adjusted_r2: 1 − (1 − R²)(n − 1)/(n − df).
         aic: `fit.aic`.
         n: The rows that the fit uses.
@@ -66,7 +69,7 @@ class Summary:
             table = getattr(self, name)
             if name == "smooths":  # the random terms are shown once, with their stronger test
                 table = table[~table.index.isin(self.variances.index)]
-            if len(table) > (name == "variances"):
+            if len(table.index.drop("Residual", errors="ignore") if name == "variances" else table):
                 yield title, table.rename_axis(None)
 
     def __repr__(self) -> str:
@@ -108,6 +111,8 @@ def estimates_of(fit: Fit) -> tuple[Estimates, float]:
 def _unexplained(fit: Fit, rss: float, total: float) -> float:
     """1 − R². Under correlated errors the sums are of whitened rows, so it takes the rows themselves."""
     problem: Any = fit.problem
+    if isinstance(fit, FamilyFit):
+        return float(fit.deviance) / np.float64(fit._read_solved(null_deviance))
     if problem.design.correlation is None:
         return rss / total
     weights, residuals = np.asarray(fit.weights), np.nan_to_num(fit.residuals)
@@ -118,7 +123,7 @@ def _unexplained(fit: Fit, rss: float, total: float) -> float:
 
 
 def summarize(fit: Fit) -> Summary:
-    problem = additive_problem(fit, "summary")
+    additive_problem(fit, "summary")
     fit._require_single("summary")
     if is_traced(fit):
         raise TypeError(
@@ -126,26 +131,37 @@ def summarize(fit: Fit) -> Summary:
         )
     if np.isnan(fit.choice.value).any():
         raise ValueError(f"This fit failed, so it has no summary. {Status(int(fit.status)).message}")
-    spread = jax.device_get(fit._required_spread())
-    estimates, total = fit._estimates
+    linear = fit._linear
+    problem, spread = additive_problem(linear, "summary"), jax.device_get(linear._required_spread())
+    estimates, total = linear._estimates
     model, n = problem.model, int(fit.n)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
-        tables = _tables(fit, Tests(estimates, np.array(model.random, bool), problem._estimated))
+        *tables, variances = _tables(
+            linear, Tests(estimates, np.array(model.random, bool), problem._estimated)
+        )
         r2 = float(1 - _unexplained(fit, spread.rss, total))
         adjusted = float(1 - (1 - r2) * (n - 1) / (n - spread.df))
     left_out, aic = max(fit.layout.size - n, 0), float(fit.aic)
     rows = f"n = {n:,}" + f" ({left_out:,} more left out, with a missing value or weight 0)" * bool(left_out)
-    lines = [
-        f"{rows}, df {readable(spread.df)}, σ̂ {readable(spread.sigma2**0.5)}"
-        + f", λ {fit.method}" * bool(model.tuned),
-        f"R² {r2:.3f}, adjusted {adjusted:.3f}, AIC {aic:,.1f}",
-    ]
+    size, chosen = f"{rows}, df {readable(spread.df)}", f", λ {fit.method}" * bool(model.tuned)
+    if isinstance(fit, FamilyFit):
+        variances, dispersion = variances[:-1], float(fit.dispersion)
+        lines = [
+            " ".join(family_lines(fit)[0].split()[1:]) + f", dispersion {dispersion:.3g}" * (dispersion >= 0),
+            size + chosen,
+            f"Deviance {readable(fit.deviance)}, {r2:.1%} explained, AIC {aic:,.1f}",
+        ]
+    else:
+        lines = [
+            f"{size}, σ̂ {readable(spread.sigma2**0.5)}{chosen}",
+            f"R² {r2:.3f}, adjusted {adjusted:.3f}, AIC {aic:,.1f}",
+        ]
     if (means := int(problem.n)) < n:
         lines.append(
             f"Rows with the same x and series were averaged, to {means:,}. For subjects, give AR1 `by`."
         )
     title = str(fit.labels) or "Additive fit"
-    return Summary(*tables, r2, adjusted, aic, n, left_out, title, lines + notes(fit))
+    return Summary(*tables, variances, r2, adjusted, aic, n, left_out, title, lines + notes(fit))
 
 
 def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:

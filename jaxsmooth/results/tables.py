@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsmooth.families.posterior import slopes
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
 from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.inputs.labels import Labels
@@ -15,6 +16,7 @@ from jaxsmooth.support.checks import require_name
 from jaxsmooth.support.optional import load
 
 _RESULTS = ("estimate", "se", "lower", "upper")
+FAMILY_COLUMNS = ("dispersion", "likelihood_ratio", "p_value")
 
 
 def own_x(fit: Fit) -> np.ndarray:
@@ -38,15 +40,38 @@ def _indexed(frame: Any, like: Any) -> Any:
     return frame.set_axis(like.index) if is_alike else frame
 
 
-def difference_frame(fit: Fit, x_a: Any, x_b: Any, level: float, kind: str) -> Any:
+def difference_frame(fit: Fit, x_a: Any, x_b: Any, level: float, kind: str, exclude: Any, scale: str) -> Any:
     fit._require_single("difference")
     require_name(kind, "kind", ("pointwise", "simultaneous"))
-    gap, pair = gap_of(fit), {"x_a": x_a, "x_b": x_b}
+    require_name(scale, "scale", ("response", "link"))
+    part = fit._linear._without(exclude)
+    gap, pair = gap_of(part), {"x_a": x_a, "x_b": x_b}
     estimate, *band = gap._with_band(pair, 0, level, kind)
-    results = zip(_RESULTS, (estimate, gap.se(pair), *band), strict=True)  # type: ignore[arg-type]
-    return _indexed(
-        load("pandas", extra="pandas").DataFrame({name: np.ravel(own) for name, own in results}), x_a
+    results = [np.ravel(own) for own in (estimate, gap.se(pair), *band)]  # type: ignore[arg-type]
+    if fit.family is not None and scale == "response":
+        results = _between_means(fit.family, gap.part, pair, results, level, kind)
+    return _indexed(load("pandas", extra="pandas").DataFrame(dict(zip(_RESULTS, results, strict=True))), x_a)
+
+
+def _between_means(family: Any, part: Fit, pair: dict, link: list, level: float, kind: str) -> list:
+    """By the delta method. The errors of two predictors and of their difference give their covariance."""
+    ends = [(*part.band(x, level=level, kind=kind), part.se(x)) for x in pair.values()]
+    (low_a, high_a, se_a), (low_b, high_b, se_b) = ([np.ravel(own) for own in end] for end in ends)
+    (mean_a, a), (mean_b, b) = (
+        map(np.asarray, slopes(family.mean, middle, 1))
+        for middle in ((low_a + high_a) / 2, (low_b + high_b) / 2)
     )
+
+    def combined(first: Any, second: Any, apart: Any) -> np.ndarray:
+        return np.sqrt(np.maximum((a - b) * (a * first**2 - b * second**2) + a * b * apart**2, 0))
+
+    estimate, margin = mean_a - mean_b, combined(high_a - low_a, high_b - low_b, link[3] - link[2]) / 2
+    most = np.ptp(np.asarray(family.mean(np.array([-np.inf, np.inf]))))
+    return [
+        estimate,
+        combined(se_a, se_b, link[1]),
+        *np.clip([estimate - margin, estimate + margin], -most, most),
+    ]
 
 
 def new_table(rows: Sequence[tuple], columns: list[str], index: str | None = None) -> Any:
@@ -90,9 +115,17 @@ def _given_columns(labels: Labels, x_new: Any, x: np.ndarray) -> dict[str, Any]:
     return columns
 
 
+def noise_columns(fits: Any) -> dict[str, np.ndarray]:
+    """For each curve of a batch or of some groups: σ̂, or what takes its place under a family."""
+    if (family := fits.family) is None:
+        return {"sigma": np.sqrt(fits.sigma2)}
+    found = family.parameters | {name: getattr(fits, name) for name in FAMILY_COLUMNS}
+    return {name: np.asarray(values) for name, values in found.items()}
+
+
 def groups_frame(fits: Any, name: str) -> Any:
     pandas = load("pandas", extra="pandas")
-    columns = {"n": np.asarray(fits.n), "df": np.asarray(fits.df), "sigma": np.sqrt(fits.sigma2)}
+    columns = {"n": np.asarray(fits.n), "df": np.asarray(fits.df)} | noise_columns(fits)
     columns["at_bound"] = np.asarray(fits.at_bound)
     status = [Status(code).name for code in np.asarray(fits.status)]
     index = pandas.Index(fits.labels, name=name, tupleize_cols=False)
@@ -101,6 +134,9 @@ def groups_frame(fits: Any, name: str) -> Any:
 
 def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
     """A pandas frame of `df`, `cv`, `gcv`, `sigma` (σ̂) and `aic`, with a row for each fit.
+
+    If any has a family, the columns are `df`, `deviance`, `dispersion` and `aic`. Only `aic` compares
+    one family with another.
 
     Args:
         fits: A list of fits, or a dictionary that names them. They may use different predictors.
@@ -121,14 +157,31 @@ def compare(fits: Iterable[Fit] | Mapping[Any, Fit]) -> Any:
                 f"Fits 0 and {i} (n = {listed[0].n} and {fit.n}) differ in y, weights or missing rows, so "
                 "their scores do not compare. Drop incomplete rows first, and fit the rest alike."
             )
-    described = (
-        str(f.labels) if f.labels.encoder else f"{type(f.smoother).__name__}, {f.method}" for f in listed
-    )
-    names = fits if isinstance(fits, Mapping) else described
+    names = fits if isinstance(fits, Mapping) else map(_describe, listed)
+    if any(fit.family is not None for fit in listed):
+        return _compare_families(names, listed)
     rows = [
         (name, f.df, f.cv, f.gcv, np.sqrt(f.sigma2), f.aic) for name, f in zip(names, listed, strict=True)
     ]
     return new_table(rows, ["df", "cv", "gcv", "sigma", "aic"])
+
+
+def _describe(fit: Fit) -> str:
+    model = str(fit.labels) if fit.labels.encoder else f"{type(fit.smoother).__name__}, {fit.method}"
+    return model if fit.family is None else f"{type(fit.family).__name__}: {model}"
+
+
+def _compare_families(names: Iterable, fits: list[Any]) -> Any:
+    if len({fit.family is None or fit.family.spacing(np.ones(1)) is None for fit in fits}) > 1:
+        raise ValueError(
+            "Some of these fits give y a probability and others a density, so their likelihoods do not "
+            "compare. Keep counts and proportions apart from Gaussian and gamma fits."
+        )
+    rows = [
+        (name, f.df, f.deviance, getattr(f, "dispersion", f.sigma2), f.aic)
+        for name, f in zip(names, fits, strict=True)
+    ]
+    return new_table(rows, ["df", "deviance", "dispersion", "aic"])
 
 
 def _observations(fit: Fit) -> np.ndarray:

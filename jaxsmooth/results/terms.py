@@ -11,13 +11,13 @@ from jax import Array
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
 from jaxsmooth.engines.penalized.views import Difference, SomeTerms, TermView, View
 from jaxsmooth.inputs.arrays import namespace
-from jaxsmooth.inputs.labels import TermLabel
+from jaxsmooth.inputs.labels import Labels, TermLabel
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.results.fit import Fit, lazy
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.support.hardware import beside
 from jaxsmooth.support.text import nearest
-from jaxsmooth.trees import fields_of, pytree, static
+from jaxsmooth.trees import fields_of, pytree, static, with_axes
 
 
 @pytree
@@ -89,10 +89,10 @@ jax.tree_util.register_pytree_node(Terms, lambda own: (tuple(own), None), lambda
 
 
 def additive_problem(fit: Fit, needing: str) -> AdditiveProblem:
-    if not isinstance(fit.problem, AdditiveProblem):
+    if not isinstance(problem := fit._linear_problem, AdditiveProblem):
         kind = "A term" if isinstance(fit, PartFit) else type(fit._own_smoother).__name__
         raise TypeError(f"`{needing}` needs a whole additive model, from gam or Additive. {kind} is not one.")
-    return fit.problem
+    return problem
 
 
 def term_labels(fit: Fit) -> Sequence[TermLabel]:
@@ -145,15 +145,19 @@ def _fitted(problem: Problem, value: Array) -> Array:
     return problem.curve(value)(problem.design.x, 0)
 
 
-def without(whole: Fit, exclude: str | int | Iterable[str | int]) -> PartFit:
-    problem, encoder = additive_problem(whole, "exclude"), whole.labels.encoder
+def excluding(whole: Fit, exclude: str | int | Iterable[str | int]) -> tuple[np.ndarray, Labels]:
+    """A mask of the other terms, with the batch's axes, and the labels that need no data for these."""
+    count, encoder = len(additive_problem(whole, "exclude").model.places), whole.labels.encoder
     keys = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
     gone = {find_term(term_labels(whole), key, ValueError) for key in keys}
-    view = SomeTerms.of(problem, np.array([j not in gone for j in range(len(problem.model.places))]))
-    part = PartFit(**fields_of(whole, Fit, problem=view), whole=whole)
-    return (
-        part if encoder is None else replace(part, labels=replace(part.labels, encoder=encoder.without(gone)))
-    )
+    kept = with_axes(np.array([j not in gone for j in range(count)]), whole.status.ndim)
+    return kept, whole.labels if encoder is None else replace(whole.labels, encoder=encoder.without(gone))
+
+
+def without(whole: Fit, exclude: str | int | Iterable[str | int]) -> PartFit:
+    kept, labels = excluding(whole, exclude)
+    view = SomeTerms.of(additive_problem(whole, "exclude"), kept)
+    return PartFit(**fields_of(whole, Fit, problem=view, labels=labels), whole=whole)
 
 
 @pytree

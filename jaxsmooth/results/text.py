@@ -33,9 +33,7 @@ def summary(fit: "Fit") -> str:
         f"{kind} fit{names}: {batch}n = {value_range(fit.n, ',')}",
         f"  {smoother.tuned.replace('lam', 'λ'):<10}{value_range(fit.choice.value)}, {fit.method}",
         f"  df        {value_range(fit.df)}",
-        f"  χ²/(n−df) {value_range(fit.rss / (fit.n - fit.df))}"
-        if fit.problem.noise.known
-        else f"  σ̂         {value_range(np.sqrt(fit.sigma2))}",
+        *(f"  {line}" for line in [*family_lines(fit), *fit._scale_lines()]),
         f"  at bound  {ended if bound_count else 'no'}",
     ]
     for j, term in enumerate(fit.terms if isinstance(smoother, Additive) else ()):
@@ -43,6 +41,13 @@ def summary(fit: "Fit") -> str:
         kind = f"a {type(term._own_smoother).__name__}" + f" in {name}" * bool(name)
         lines.append(f"  term {j:<5}df {value_range(term.df)}, {term.name if fit.labels.terms else kind}")
     return "\n".join(lines + [f"  {line}" for line in notes(fit)])
+
+
+def family_lines(fit: "Fit") -> list[str]:
+    if (family := fit.family) is None:
+        return []
+    values = [f", {name} {value_range(value)}" for name, value in family.parameters.items()]
+    return [f"family    {type(family).__name__}, {family.link} link{''.join(values)}"]
 
 
 def notes(fit: "Fit") -> list[str]:

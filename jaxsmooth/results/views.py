@@ -22,7 +22,7 @@ class Views:
         """The `Fit` of each term of an additive model, by position or by name, as in `terms["s(age)"]`."""
         from jaxsmooth.results.terms import terms_of
 
-        return terms_of(self)
+        return terms_of(self._linear)
 
     def _without(self: Any, exclude: Any) -> Any:
         if exclude is None:
@@ -30,6 +30,11 @@ class Views:
         from jaxsmooth.results.terms import without
 
         return without(self, exclude)
+
+    def _excluding(self: Any, exclude: Any) -> tuple:
+        from jaxsmooth.results.terms import excluding
+
+        return excluding(self, exclude)
 
     def summary(self: Any) -> "Summary":
         """The coefficients, the tests and the variance components of an additive model."""
@@ -52,6 +57,8 @@ class Views:
         kind: str = "pointwise",
         *,
         exclude: Any = None,
+        scale: str = "response",
+        offset: Any = None,
     ) -> Any:
         """A pandas frame of x, `estimate`, `se`, `lower` and `upper`, by default at the data's own x.
 
@@ -60,18 +67,26 @@ class Views:
         """
         from jaxsmooth.results.tables import fit_frame
 
-        return fit_frame(self._without(exclude), x_new, (deriv, level, kind))
+        return fit_frame(self._asked(exclude, scale, offset), x_new, (deriv, level, kind))
 
     def difference(
-        self: Any, x_a: Any, x_b: Any, *, level: float = 0.95, kind: str = "pointwise", exclude: Any = None
+        self: Any,
+        x_a: Any,
+        x_b: Any,
+        *,
+        level: float = 0.95,
+        kind: str = "pointwise",
+        exclude: Any = None,
+        scale: str = "response",
     ) -> Any:
         """An additive model or a term at some points, less itself at as many others, or at one other.
 
         It is a pandas frame of `estimate`, `se`, `lower` and `upper`. The options are those of `band`.
+        Under a family, `scale="link"` gives the log of a ratio of rates or of odds.
         """
         from jaxsmooth.results.tables import difference_frame
 
-        return difference_frame(self._without(exclude), x_a, x_b, level, kind)
+        return difference_frame(self, x_a, x_b, level, kind, exclude, scale)
 
     def plot(
         self: Any,
@@ -82,6 +97,7 @@ class Views:
         kind: str | None = "pointwise",
         residuals: bool | None = None,
         rug: bool | None = None,
+        scale: str = "response",
         **style: Any,
     ) -> Any:
         """The data, the curve and its band, or a derivative and its band.
@@ -96,6 +112,7 @@ class Views:
             residuals: Whether to draw the data, or for a term its partial residuals. By default
                 they are drawn unless the fit has a formula.
             rug: Whether to mark each x along the axis. By default a formula's panels do.
+            scale: As for `predict`. The terms of an additive model are always on the link's scale.
             **style: For Matplotlib's lines, with a list where several curves share a panel. `cmap`,
                 `levels`, `norm`, `vmin` and `vmax` are for contours.
         """
@@ -106,7 +123,7 @@ class Views:
         residuals = not has_formula if residuals is None else residuals
         rug = has_formula if rug is None else rug
         with task("plotting"):
-            return draw_fit(self, ax, Options(deriv, level, kind, residuals, rug, style))
+            return draw_fit(self._asked(scale=scale), ax, Options(deriv, level, kind, residuals, rug, style))
 
     def plot_criterion(
         self: Any, ax: "Axes | None" = None, *, against: str = "value", criterion: str | Score | None = None

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -47,12 +47,29 @@ class ScanPlan(NamedTuple):
     row_cost: float = 1  # of a search, where the smoothing spline's is 1
 
 
+class Scale(NamedTuple):
+    """The noise as a band takes it."""
+
+    sigma2: Array
+    freedom: Array
+    adjust: Callable[[Array], Array] = lambda factors: factors  # those by which it changes from row to row
+
+
 @pytree
 class Noise:
     """Where σ² comes from. By default it is estimated from the curve's own residuals."""
 
     known: bool = static(default=False)  # the weights are exactly 1/variance, so σ² = 1
     pooled: tuple[Array, Array] | None = None  # σ² and its degrees of freedom, from several curves
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether a band should follow a change in the residuals."""
+        return not self.known
+
+    def scale(self, spread: Any, n: Array) -> Scale:
+        """Given the `Spread` of so many rows."""
+        return Scale(spread.sigma2, spread.freedom)
 
 
 ESTIMATED = Noise()

@@ -74,7 +74,7 @@ def too_rough(problem: Scorable, value: Array) -> Array:
     if not problem.smoother.value_shape:
         return jnp.array(False)
     most = jnp.maximum(most_df(problem), problem.df_limits()[0] + len(value) * DF_MARGIN)
-    return problem.totals(value).df > most
+    return rough_df(problem, value) > most
 
 
 def solve_df(problem: Scorable, df: Callable, target: Array, ends: tuple, needed: Array, tol: Any) -> Array:

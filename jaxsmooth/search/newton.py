@@ -26,7 +26,7 @@ from jaxsmooth.trees import pytree, select
 
 _SCANNED = 8  # points in a scan
 _FIRM = 8.0  # a value is scanned again if n × loss has less curvature in its log, which is about a term's df
-_RADIUS = 4.0  # about the longest of Newton's steps
+RADIUS = 4.0  # about the longest of Newton's steps
 _LAST_STEP = 1e-5  # it leaves an error of about its square
 _BEYOND = math.log(1e5)  # the bounds lie this far outside the problem's span, where a value no longer matters
 _MAX_STEPS, _MAX_STARTS, _PATH_SIZE = 150, 30, 64
@@ -59,7 +59,7 @@ class Newton(Search):
         point, trial, _, at_df_limit, steps, path = stop_gradient(objective.lowest())
         t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
         slope, free = objective.free_slope(point)
-        gain = -slope @ newton_step(slope, free, point.hessian, jnp.array(_RADIUS))
+        gain = -slope @ newton_step(slope, free, point.hessian, jnp.array(RADIUS))
         converged = at_df_limit | (objective.n * gain <= 1e-4 * objective.size(point))
         at_bound = at_df_limit | (t <= objective.lower) | (t >= objective.upper)
         choice = at_minimum(problem, criterion, t, at_bound, converged, path.filled(steps))
@@ -147,7 +147,7 @@ class _Objective:
         count, no = len(t), jnp.array(False)
         point = _Point(t, jnp.array(jnp.inf), jnp.array(jnp.inf), jnp.zeros(count), jnp.zeros((count, count)))
         path = Path(jnp.zeros((_PATH_SIZE, count)), jnp.zeros(_PATH_SIZE))
-        return _Minimum(point, t, jnp.array(_RADIUS), no, jnp.array(0), path)
+        return _Minimum(point, t, jnp.array(RADIUS), no, jnp.array(0), path)
 
     def descend(self, start: Array, needed: Array) -> _Minimum:
         """The local minimum below a start."""
@@ -163,18 +163,12 @@ class _Objective:
             rounding = jnp.where((slope + best.slope) @ move < 0, 1e-11 * self.size(best), 0)
             better = (steps == 0) | (~barred & (point.loss < best.loss + rounding))
             best = select(better, point, best)
-            shorter = jnp.minimum(radius / 2, jnp.max(jnp.abs(move)) / 3)
-            radius = jnp.where(better, jnp.minimum(2 * radius, _RADIUS), shorter)
-            at_df_limit = jnp.where(better, at_df_limit & (radius < _RADIUS), barred)
+            radius = next_radius(radius, move, better)
+            at_df_limit = jnp.where(better, at_df_limit & (radius < RADIUS), barred)
 
-            # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
-            ahead = newton_step(*self.free_slope(best), best.hessian, radius)
-            flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
-            doubled = jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move))
-            ahead = jnp.where(flattening, doubled, ahead)
-            # After a failed step, move along a line in λ, not in log λ: the valleys of overlapping
-            # penalties are straight there, because those penalties add up.
-            ahead = jnp.where(radius < _RADIUS, jnp.log1p(jnp.maximum(ahead, -0.9)), ahead)
+            ahead = lengthened(
+                newton_step(*self.free_slope(best), best.hessian, radius), move, better, radius
+            )
             slot = jnp.minimum(steps, _PATH_SIZE - 1)
             path = Path(path.values.at[slot].set(jnp.exp(t)), path.scores.at[slot].set(score))
             trial = jnp.clip(best.t + ahead, self.lower, self.upper)
@@ -185,6 +179,22 @@ class _Objective:
             return needed & ((state.steps == 0) | (moving & (state.steps < _MAX_STEPS)))
 
         return jax.lax.while_loop(unfinished, step, self._unexplored(start))
+
+
+def next_radius(radius: Array, move: Array, better: Array) -> Array:
+    shorter = jnp.minimum(radius / 2, jnp.max(jnp.abs(move), initial=0) / 3)
+    return jnp.where(better, jnp.minimum(2 * radius, RADIUS), shorter)
+
+
+def lengthened(ahead: Array, move: Array, better: Array, radius: Array) -> Array:
+    """Newton's step in the logs, given the last move and whether that gained."""
+    # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
+    flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
+    doubled = jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move))
+    ahead = jnp.where(flattening, doubled, ahead)
+    # After a failed step, move along a line in λ, not in log λ: the valleys of overlapping penalties are
+    # straight there, because those penalties add up.
+    return jnp.where(radius < RADIUS, jnp.log1p(jnp.maximum(ahead, -0.9)), ahead)
 
 
 def newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:

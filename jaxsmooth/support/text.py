@@ -1,6 +1,5 @@
 """Numbers and records as text."""
 
-import dataclasses
 import difflib
 from collections.abc import Iterable
 from itertools import islice
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsmooth.trees import Several
+from jaxsmooth.trees import Several, declared
 
 
 def value_range(values: ArrayLike, style: str = ".4g") -> str:
@@ -38,7 +37,7 @@ def as_call(record: Any) -> str:
             return f"<array {value.shape}>"
         return np.array2string(np.asarray(value), separator=", ", formatter={"all": "{:.6g}".format})
 
-    fields = [(f, getattr(record, f.name)) for f in dataclasses.fields(record)]
+    fields = [(f, getattr(record, f.name)) for f in declared(record)]
     shown = [f"{f.name}={show(v)}" for f, v in fields if v is not None and repr(v) != repr(f.default)]
     return f"{type(record).__name__}({', '.join(shown)})"
 

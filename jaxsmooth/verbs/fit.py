@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import build_rows
 from jaxsmooth.errors.options import Errors, series_labels
+from jaxsmooth.families.family import Family
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import read_labelled
 from jaxsmooth.inputs.observations import Observations, read_observations
@@ -29,6 +30,8 @@ def fit(
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
     errors: Errors = None,
+    family: str | Family | None = None,
+    offset: ArrayLike | None = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
@@ -45,6 +48,9 @@ def fit(
         errors: `Independent()`, `AR1()` for correlated errors, `Robust()` for outliers, or a list of the last
             two. A smoothing spline with no other option checks for repeated rows and correlated errors, and
             allows for them. Anything else assumes independence.
+        family: `"poisson"`, `"binomial"`, `"negative_binomial"`, `"gamma"` or a `Family`, for a penalised
+            smoother. The default is Gaussian.
+        offset: Under a family, what to add to the linear predictor, such as a log exposure. Shape (…, n).
         criterion: `"reml"`, `"aicc"`, `"gcv"`, `"cv"`, or a function (problem, value) → score. The
             default is REML for a penalised smoother and AICc for the others.
         search: `Grid` or `Descent`. The default finds the global minimum.
@@ -57,10 +63,12 @@ def fit(
     """
     if (by := series_labels(errors)) is not None:
         require_aligned(x=x, y=y, by=by)
-    names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
-    plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
-    rows = read_observations(x, y, plan.smoother, weights, sigma)
-    plan.require_rows(len(rows.x))
+    names, x, y, (weights, sigma, offset) = read_labelled(
+        x, y, smoother, weights=weights, sigma=sigma, offset=offset
+    )
+    options = {"criterion": criterion, "search": search, "df": df, "shared": shared}
+    plan = read_plan(names, smoother, errors=errors, family=family, offset=offset, **options)
+    plan, rows = plan.screen(read_observations(x, y, plan.smoother, weights, sigma))
     return run(plan, [batch_of(rows)], lambda fit: fit)
 
 

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import Request, build
 from jaxsmooth.errors.options import Errors, series_labels
+from jaxsmooth.families.family import Family
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import name_of, read_labelled
 from jaxsmooth.inputs.groups import Block, arrange_block, blocks, read_labels
@@ -32,6 +33,8 @@ def fit_groups(
     weights: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
     errors: Errors = None,
+    family: str | Family | None = None,
+    offset: ArrayLike | None = None,
     criterion: str | Score | None = None,
     search: Grid | Descent | None = None,
     df: ArrayLike | None = None,
@@ -42,12 +45,16 @@ def fit_groups(
     `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
-    require_aligned(x=x, y=y, groups=groups, weights=weights, sigma=sigma, by=series_labels(errors))
-    names, x, y, (weights, sigma) = read_labelled(x, y, smoother, weights=weights, sigma=sigma)
-    plan = read_plan(names, smoother, errors=errors, criterion=criterion, search=search, df=df, shared=shared)
+    require_aligned(
+        x=x, y=y, groups=groups, weights=weights, sigma=sigma, offset=offset, by=series_labels(errors)
+    )
+    names, x, y, (weights, sigma, offset) = read_labelled(
+        x, y, smoother, weights=weights, sigma=sigma, offset=offset
+    )
+    options = {"criterion": criterion, "search": search, "df": df, "shared": shared}
+    plan = read_plan(names, smoother, errors=errors, family=family, offset=offset, **options)
+    plan, rows = plan.screen(read_table(x, y, plan.smoother, weights, sigma))
     plan.require_one_curve("The groups take the same settings")
-    rows = read_table(x, y, plan.smoother, weights, sigma)
-    plan.require_rows(len(rows.x))
     check_rows(rows.x, rows.y, rows.weights)
     labels, codes = read_labels(groups, len(rows.x))
     plan.require_size((len(labels),))

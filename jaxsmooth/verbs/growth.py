@@ -14,6 +14,7 @@ from jaxsmooth.inputs.sharded import everywhere
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.seam import Design, Problem, Smoother
 from jaxsmooth.seam.problem import each_row
+from jaxsmooth.search.criteria import gcv
 from jaxsmooth.status import FIRST_FAILURE, Status
 from jaxsmooth.support.levels import count_levels
 from jaxsmooth.support.numerics import ratio
@@ -59,7 +60,7 @@ def _first_to_fit(fit_with: FitWith, ladder: list, coarse: Fit, column: int) -> 
         return bool(_misfits(fit)[column] <= CLEAR_MISFIT)
 
     finest = fit_with(ladder[-1])  # each size compiles, and this one alone can rule out the rest
-    gain = float(coarse.gcv) / float(finest.gcv)
+    gain = float(coarse._read(gcv)) / float(finest._read(gcv))
     # Fitting a random walk, GCV falls in proportion to the number of intervals, which starts at 31. A gain
     # of twice that is signal, even if the residuals stay correlated, as they do with hardly any noise.
     beyond_noise = 2 * (1 + (finest.problem.df_limits()[1] - coarse.problem.df_limits()[1]) / 31)

@@ -16,12 +16,14 @@ from jaxsmooth.core.options import map_search, read_options
 from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.errors.model import ErrorModel, Independent, map_columns
 from jaxsmooth.errors.options import read_errors
-from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced, read_rows
+from jaxsmooth.families.problem import LaplaceProblem
+from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.observations import Observations
 from jaxsmooth.inputs.settings import in_days, with_levels
 from jaxsmooth.inputs.sharded import everywhere
+from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.text import advise, explain
 from jaxsmooth.seam import Problem, Smoother
@@ -58,14 +60,15 @@ class Plan(NamedTuple):
         """Replace each array that may differ from curve to curve."""
         visit_choice = _refusal("shared=True gives all the curves one value") if self.tuning.shared else visit
         tuning = replace(self.tuning, search=map_search(visit_choice, self.smoother, self.tuning.search))
-        errors = map_fields(visit_choice, self.errors)
+        errors = map_fields(lambda *field: (visit if field[2] else visit_choice)(*field), self.errors)
         return Plan(map_fields(visit, self.smoother), tuning, errors, self.labels)
 
     def require_one_curve(self, reason: str) -> None:
         self.map(_refusal(reason))
 
-    def require_rows(self, n: int) -> None:
-        map_columns(lambda name, column: read_rows(column, name.split(".")[-1], n), self.errors)
+    def screen(self, rows: Observations) -> tuple["Plan", Observations]:
+        errors, rows = self.errors.screen(rows)
+        return self._replace(errors=errors), rows
 
     def require_size(self, shape: tuple[int, ...]) -> None:
         """Raise unless the options suit a batch of this shape."""
@@ -102,7 +105,8 @@ def read_plan(labels: Labels | None, smoother: Any, **options: Any) -> Plan:
     untouched = not options.get("shared") and all(
         options.get(name) is None for name in ("criterion", "search", "df")
     )
-    errors = read_errors(errors, smoother, untouched).check(smoother, tuning)
+    errors = read_errors(errors, options.get("family"), options.get("offset"), smoother, untouched)
+    errors = errors.check(smoother, tuning)
     return Plan(smoother.with_value(None), tuning, errors, labels or UNLABELLED)
 
 
@@ -125,7 +129,8 @@ def run(plan: Plan, batches: Sequence[Batch], wrap: Callable[..., T], names: Seq
     def advice(status: Status) -> str:
         return advise(next(fit for fit in fits if status in _codes(fit.status)), status)
 
-    report(result.status, replace(fits[0].problem, status=fits[0].status), advice, names, 2, fits[0].labels)
+    problem = replace(fits[0]._linear_problem, status=fits[0].status)
+    report(result.status, problem, advice, names, 2, fits[0].labels)
     return result
 
 
@@ -145,9 +150,10 @@ def _fit(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:
     built = [batch.build(request) for batch, (_, request) in zip(batches, plans, strict=True)]
     (_, tuning, errors, labels), (problems, layouts) = plans[0][0], zip(*built, strict=True)
     errors = map_columns(lambda _, column: tuple(batch.rows(column) for batch in batches), errors)
-    solutions, fits = errors.solve(problems, tuning.current(problems[-1])), []
+    solutions, fits = errors.laid_out(problems, layouts).solve(problems, tuning.current(problems[-1])), []
     for batch, solution, layout in zip(batches, solutions, layouts, strict=True):
-        fits.append(Fit(**solution._asdict(), layout=layout, method=tuning.method, labels=labels))
+        kind = FamilyFit if isinstance(solution.problem, LaplaceProblem) else Fit
+        fits.append(kind(**solution._asdict(), layout=layout, method=tuning.method, labels=labels))
         batch.done(fits[-1])
     return fits
 

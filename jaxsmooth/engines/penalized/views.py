@@ -16,7 +16,7 @@ from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Totals
 from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.support.loops import chunk_length, map_chunks
 from jaxsmooth.support.programs import compiled
-from jaxsmooth.trees import fields_of, per_row, pytree, static, take, with_axes
+from jaxsmooth.trees import fields_of, per_row, pytree, static, take
 
 Restrict = Callable[[Array], Array]  # linear, along the first axis
 
@@ -145,8 +145,7 @@ class SomeTerms(View):
 
     @classmethod
     def of(cls, whole: AdditiveProblem, kept: np.ndarray) -> Self:
-        own = with_axes(kept, whole.status.ndim)
-        return cls(**fields_of(whole, Problem, response=None), whole=whole, kept=own)
+        return cls(**fields_of(whole, Problem, response=None), whole=whole, kept=kept)
 
     def own(self) -> tuple[Basis, Restrict]:
         kept = jnp.append(1.0 * self.kept, 1)[self.whole.model.owners]

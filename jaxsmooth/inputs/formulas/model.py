@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.smoothers.terms.tensor import Interaction, Tensor
 from jaxsmooth.smoothers.terms.term import Term
 from jaxsmooth.support.text import nearest
+from jaxsmooth.trees import declared
 
 _VARIABLES = {"s": (1,), "te": (2, 3), "ti": (2, 3), "re": (1, 2), "offset": (1,)}
 _USAGE = (
@@ -60,7 +60,7 @@ class Call(NamedTuple):
             raise ValueError(f"{text} has {len(node.args)} variables. {_USAGE}")
         if function == "re" and isinstance(getattr(node.args[0], "op", None), ast.Div | ast.Mult | ast.Add):
             raise ValueError(f"{text} would do arithmetic on labels. {_NESTING}")
-        spline = [field.name for field in dataclasses.fields(PSpline)]
+        spline = [field.name for field in declared(PSpline)]
         known = {"re": ["lam"], "offset": []}.get(function, [*spline, "by", "shared"])
         for name in given.keys() - set(known):
             raise ValueError(f"{text} takes no `{name}`. {_FROM_MGCV.get(str(name)) or nearest(name, known)}")

@@ -91,8 +91,7 @@ def draw_line(ax: Any, x: np.ndarray, curves: Any, style: dict[str, Any], band_l
 def draw_curve(fit: Fit, ax: Any, options: Options, name: Any = None, index: int = 0) -> Any:
     """A `name` and an `index` make it one of several."""
     design, (deriv, level, kind, *_) = fit.problem.design, options
-    y, weights = map(np.asarray, fit._given)
-    live = weights > 0
+    (y, y_name), live = fit._shown, np.asarray(fit._given[1]) > 0
     x, y = np.asarray(design.x)[live], y[live]
     fold = folding(fit, 0, x, ax.xaxis, fit.labels.x_names(1)[0])
     ends = np.asarray(design.levels)  # all that a stream keeps. An empty group has none.
@@ -112,9 +111,7 @@ def draw_curve(fit: Fit, ax: Any, options: Options, name: Any = None, index: int
         _mark_set_aside(fit, ax, lambda rows: on_axis(ax.xaxis, fold(own_x(fit)[rows]), fit.labels))
     if options.rug:
         rug(ax, on_axis(ax.xaxis, fold(x), fit.labels), line.get_color())
-    name_axis(
-        ax.yaxis, quantity(fit.labels, "effect on " * isinstance(fit, TermFit) + fit.labels.y_name, deriv)
-    )
+    name_axis(ax.yaxis, quantity(fit.labels, "effect on " * isinstance(fit, TermFit) + y_name, deriv))
     return line
 
 

@@ -8,6 +8,8 @@ from jax import Array
 from scipy.special import ndtri
 
 from jaxsmooth.core.read import at_rows
+from jaxsmooth.families.predictive import chances_around
+from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import name_axis, on_axis, one_axes, panels, plt, scatter
 from jaxsmooth.results.tables import own_x
@@ -23,16 +25,16 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
     if kind is not None:
         require_name(kind, "kind", _KINDS)
     whole = fit.whole if isinstance(fit, TermFit) else fit
-    residuals = np.asarray(fit.layout.restore(whole._read(_standardised)))
+    residuals, name = _residuals_of(whole)
     used = np.isfinite(residuals)
     if not (fit.sigma2 > 0 and used.any()):
         raise ValueError("This fit leaves no residuals to check. Smooth more, or add data.")
-    residuals = residuals[used] / float(fit.sigma2) ** 0.5
+    residuals = residuals[used]
     x, fitted = own_x(fit)[used], np.asarray(fit.fitted)[used]
 
     def draw(kind: str, ax: Any) -> Any:
         if kind == "qq":
-            return _draw_quantiles(ax, residuals)
+            return _draw_quantiles(ax, residuals, name)
         if kind == "acf":
             ordered = residuals[np.argsort(x, kind="stable")] if x.ndim == 1 else residuals
             return _draw_correlations(ax, ordered, "x" if x.ndim == 1 else "row")
@@ -43,7 +45,7 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
             name_axis(ax.xaxis, "fitted" if kind == "fitted" else "row")
         scatter(ax, along, residuals)
         ax.axhline(0, linewidth=1)
-        name_axis(ax.yaxis, "standardised residual")
+        name_axis(ax.yaxis, name)
         return ax
 
     if kind is not None or isinstance(ax, plt.Axes):
@@ -52,6 +54,19 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
     for each, panel in zip(_KINDS, axes, strict=False):
         draw(each, panel)
     return axes
+
+
+def _residuals_of(fit: Fit) -> tuple[np.ndarray, str]:
+    """Standard normal if the model is right. Under a family they are Dunn and Smyth's (1996)."""
+    if isinstance(fit, FamilyFit) and (ends := fit._read_solved(chances_around)) is not None:
+        lower, upper = (np.asarray(fit.layout.restore(end)) for end in ends)
+        chances = lower + np.random.default_rng(0).uniform(size=len(lower)) * (upper - lower)
+        return np.where(
+            np.asarray(fit.weights) > 0, ndtri(np.clip(chances, 1e-16, 1 - 1e-16)), np.nan
+        ), "quantile residual"
+    with np.errstate(all="ignore"):
+        scale = np.sqrt(fit._spread.sigma2)
+        return np.asarray(fit.layout.restore(fit._read(_standardised))) / scale, "standardised residual"
 
 
 def _standardised(problem: Problem, value: Array) -> Array:
@@ -65,7 +80,7 @@ def _standardised(problem: Problem, value: Array) -> Array:
     )
 
 
-def _draw_quantiles(ax: Any, residuals: np.ndarray) -> Any:
+def _draw_quantiles(ax: Any, residuals: np.ndarray, name: str) -> Any:
     n = len(residuals)
     tail = np.geomspace(1, (n + 1) / 2, 2000).astype(int) - 1  # every extreme, and a sample of the middle
     ranks = np.union1d(tail, n - 1 - tail)
@@ -73,7 +88,7 @@ def _draw_quantiles(ax: Any, residuals: np.ndarray) -> Any:
     scatter(ax, expected, np.sort(residuals)[ranks], markersize=5)
     ax.plot(expected[[0, -1]], expected[[0, -1]], linewidth=1)
     name_axis(ax.xaxis, "normal quantile")
-    name_axis(ax.yaxis, "standardised residual")
+    name_axis(ax.yaxis, name)
     return ax
 
 

@@ -40,7 +40,7 @@ def draw_criterion(fit: Fit, ax: Any, against: str, criterion: Any) -> Any:
 
     ax = one_axes(ax)
     values, scores = map(np.asarray, fit.path)
-    if own and not descended and not problem.smoother.value_shape:
+    if own and not descended and not problem.smoother.value_shape and fit.family is None:
         curves = [(values, scores)]
     elif found:
         lines = np.asarray(on_own_side(_lines, problem, chosen))

@@ -1,0 +1,245 @@
+"""One curve's penalised likelihood: its mode by Newton's method, and the Laplace approximation about it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsmooth.engines.systems.system import System
+from jaxsmooth.families.family import Family
+from jaxsmooth.seam import Design
+from jaxsmooth.support.numerics import ratio
+
+_MAX_STEPS = 100
+_ROUNDING = 1e-13  # of a sum of log-densities, beside the sum of their sizes
+
+
+class Start(NamedTuple):
+    """What a flat curve shows."""
+
+    level: Array
+    logs: Array  # of the family's open parameters
+    scale: Array  # the information at weight 1
+    constant: Array  # the log-likelihood that the kernel lacks, where no parameter is open
+
+
+class Mode(NamedTuple):
+    unknowns: Array
+    step: Array  # Newton's next
+    decrement: Array  # what that step would take from −2 × the log posterior
+    sums: Any
+    force: Array  # the gradient of the log-likelihood
+
+
+def slopes(function: Callable[[Array], Any], eta: Array, order: int) -> list:
+    """A function of each row on its own, and its derivatives up to that order."""
+    if order == 0:
+        return [function(eta)]
+    lower, higher = jax.jvp(lambda eta: slopes(function, eta, order - 1), (eta,), (jnp.ones_like(eta),))
+    return [*lower, higher[-1]]
+
+
+def level_of(family: Family, y: Array, weights: Array, offset: Array) -> Array:
+    """About the constant that fits the rows along the last axis. It is infinite if all lie at one end."""
+    shares = weights * ratio(1.0, jnp.sum(weights, axis=-1, keepdims=True))
+    middle = jnp.sum(shares * offset, axis=-1, keepdims=True)
+    shift = family.predictor(jnp.sum(shares * family.mean(offset - middle), axis=-1)) + middle[..., 0]
+    return family.predictor(jnp.sum(weights * y, axis=-1) / jnp.sum(weights, axis=-1)) - shift
+
+
+class Rows:
+    """The response, with harmless values in the rows of weight 0."""
+
+    def __init__(self, design: Design, y: Array, offset: Any) -> None:
+        self.design, self.live = design, design.weights > 0
+        self.weights, self.y = jnp.where(self.live, design.weights, 1), jnp.where(self.live, y, 0.5)
+        self.offset = jnp.where(self.live, offset, 0)
+
+    def each(self, method: Callable[..., Array], eta: Array) -> Array:
+        """One of a family's functions of y, η and the weight, and 0 in those rows."""
+        return jnp.where(self.live, method(self.y, jnp.where(self.live, eta, 0), self.weights), 0)
+
+    def start(self, family: Family) -> Start:
+        level = level_of(family, self.y, self.design.weights, self.offset)
+        level = jnp.where(
+            jnp.isinf(level), 3 * jnp.sign(level) - jnp.mean(self.offset, where=self.live), level
+        )
+        eta = level + self.offset
+        guess = family.guess(self.y, eta, self.design.weights)
+        logs = jnp.log(jnp.clip(jnp.array([guess.get(name, 1.0) for name in family._open]), *family.limits))
+        kernel = family._with_logs(logs).kernel
+        information = jnp.abs(slopes(lambda eta: self.each(kernel, eta), eta, 2)[2])
+        lacking = 0.0 if family._open else self.each(family.log_density, eta) - self.each(kernel, eta)
+        return Start(level, logs, jnp.sum(information) / jnp.sum(self.design.weights), jnp.sum(lacking))
+
+
+class Posterior:
+    def __init__(self, system: System, rows: Rows, start: Start) -> None:
+        self.system, self.rows, self.start, design = system, rows, start, rows.design
+        # Each row pulls faintly toward the flat curve. That moves no mean by 1e-9, but no working weight
+        # can underflow, and a predictor that the data would send to infinity stops at about ±25.
+        information = start.scale * design.mean_weight
+        faint = 1e-11 * jnp.minimum(information, 1) + 1e-14 * information
+        self.tether = jax.lax.stop_gradient(faint / design.mean_weight * design.weights)
+
+    def eta(self, unknowns: Array) -> Array:
+        return self.system.evaluate(unknowns) + self.rows.offset
+
+    def terms(self, method: Callable[..., Array], eta: Array) -> Array:
+        """Each row's part of the log-likelihood, by the family's `kernel` or its `log_density`."""
+        distance = jnp.where(self.rows.live, eta - self.rows.offset - self.start.level, 0)
+        return self.rows.each(method, eta) - self.tether / 2 * distance**2
+
+    def derivatives(self, family: Family, eta: Array, order: int) -> list[Array]:
+        return slopes(lambda eta: self.terms(family.kernel, eta), eta, order)
+
+    def working(self, family: Family, unknowns: Array) -> tuple[Array, Array]:
+        """The weights and residuals of a Gaussian problem with the same mode, by the expected information."""
+        rows, eta = self.rows, self.eta(unknowns)
+        _, score, bend = self.derivatives(family, eta, 2)
+        expected = family.information(jnp.where(rows.live, eta, 0), rows.weights)
+        if expected is None:  # a weight must be positive, and the observed information need not be
+            weights = jnp.where(bend < 0, -bend, -1e-3 * bend.mean(where=rows.live))
+        else:
+            weights = expected + self.tether
+        weights = jnp.where(rows.live, weights, 0)
+        return weights, ratio(score, weights)
+
+    def near_data(self, family: Family) -> Array:
+        """A curve halfway between y and the flat one, from which the first step cannot overshoot."""
+        rows, level = self.rows, self.start.level
+        found = family.predictor((rows.y + family.mean(level + rows.offset)) / 2) - rows.offset
+        return jnp.where(jnp.isfinite(found) & rows.live, found, level)
+
+    def newton_step(self, family: Family, value: Array, unknowns: Array) -> Array:
+        _, score, bend = self.derivatives(family, self.eta(unknowns), 2)
+        return self.system.factor(value, self.system.sums(-bend)).step(unknowns, self.system.project(score))
+
+    def score(self, family: Family, value: Array, unknowns: Array) -> tuple[Array, Array]:
+        """At the mode: −2 × the penalised log-likelihood, and the log-determinant."""
+        system, eta = self.system, self.eta(unknowns)
+        log_det = system.factor(value, system.sums(-self.derivatives(family, eta, 2)[2])).log_det()
+        return system.penalty(value, unknowns) - 2 * jnp.sum(self.terms(family.log_density, eta)), log_det
+
+    def mode(
+        self, family: Family, value: Array, guess: Array, safe: Array, lift: Array, enough: Array
+    ) -> Mode:
+        """Newton's method from a guess, until the decrement is small enough. It has no derivative.
+
+        A step that loses is halved, at first toward the `safe` unknowns. The first step is from the guess
+        plus a `lift` at each row.
+        """
+        system = self.system
+
+        def iterate(state: _Iterate) -> _Iterate:
+            trial, own_lift = state.trial, jnp.where(state.count == 0, lift, 0)
+            terms, score, bend = self.derivatives(family, self.eta(trial) + own_lift, 2)
+            weights = jnp.where(state.guarded, jnp.abs(bend), -bend)
+            sums, force = system.sums(weights), system.project(score + weights * own_lift)
+            step, pull = system.factor(value, sums).step(trial, force), system.pull(value, trial)
+            loss, decrement = system.dot(pull, trial) - 2 * jnp.sum(terms), system.dot(force - pull, step)
+
+            slack, lifted = 1e-9 + _ROUNDING * jnp.sum(jnp.abs(terms)), (state.count == 0) & is_lifted
+            # Where the density is not log-concave, the step is tried again with positive weights.
+            indefinite = ~(decrement >= -slack) | ~jnp.isfinite(decrement)
+            lost = ~(loss <= state.least + slack) | ~jnp.isfinite(loss) | (indefinite & state.guarded)
+            taken = ~lost & ~indefinite
+            # Slow progress is that of a predictor on its way to infinity, whose weights have not settled.
+            settled = (decrement < state.mode.decrement / 5) | (decrement < 1e-12 + 1e-6 * slack**2)
+            return _Iterate(
+                count=state.count + 1,
+                done=taken & ~lifted & (decrement < enough) & (settled | state.guarded),
+                guarded=~lost & indefinite,
+                trial=jnp.where(lost, (trial + state.safe) / 2, jnp.where(taken, trial + step, trial)),
+                safe=jnp.where(taken, trial, state.safe),
+                least=jnp.where(taken & ~lifted, loss, state.least),
+                mode=Mode(trial, step, jnp.where(taken, jnp.abs(decrement), jnp.inf), sums, force),
+            )
+
+        is_lifted, no, infinite = jnp.any(lift != 0), jnp.array(False), jnp.array(jnp.inf)
+        shapes = jax.eval_shape(lambda: (system.sums(lift), system.project(lift)))
+        blank = Mode(guess, guess, infinite, *jax.tree.map(lambda a: jnp.zeros(a.shape), shapes))
+        state = _Iterate(jnp.array(0), ~(enough > 0), no, guess, safe, infinite, blank)
+        return jax.lax.while_loop(lambda s: ~s.done & (s.count < _MAX_STEPS), iterate, state).mode
+
+    def expand(self, family: Family, logs: Array, value: Array, mode: Mode) -> "Expansion":
+        """The Laplace score near a mode, in the logs of the tuned λ and of the family's open parameters.
+
+        The gradient is exact at the mode. The Hessian takes the weights to change only in scale.
+        """
+        system, eta, factor = self.system, self.eta(mode.unknowns), self.system.factor(value, mode.sums)
+        variances, (log_det, log_det_slope, log_det_bend) = factor.variances(), factor.log_det_series()
+        count, unknowns = len(log_det_slope), mode.unknowns + mode.step
+
+        def in_eta(logs: Array) -> list[Array]:
+            return self.derivatives(family._with_logs(logs), eta, 3)[1:]
+
+        def in_logs(logs: Array) -> Array:
+            return self.terms(family._with_logs(logs).log_density, eta)
+
+        # Forward mode keeps each derivative a single pass over the rows.
+        def along(function: Callable[[Array], Any], j: int) -> Callable[[Array], Any]:
+            return lambda logs: jax.jvp(function, (logs,), (jnp.eye(len(logs))[j],))[1]
+
+        own = range(len(logs))
+        terms, (_, bend, third) = in_logs(logs) if own else self.terms(family.kernel, eta), in_eta(logs)
+        crossed = [along(in_eta, j)(logs) for j in own]
+        first = jnp.array([jnp.sum(along(in_logs, j)(logs)) for j in own])
+        second = jnp.array([[jnp.sum(along(along(in_logs, i), j)(logs)) for j in own] for i in own])
+        growth = jnp.array([-variances @ changes[1] for changes in crossed])
+
+        tilt, pulls = system.project(-third * variances), system.pulls(value, unknowns)
+        forces = jnp.vstack([-pulls, *(system.project(changes[0]) for changes in crossed)])
+        solved = factor.divide(jnp.vstack([forces, tilt]))
+        moves, tilted = solved[:-1], system.dot(forces, solved[-1])
+        penalties = system.dot(pulls, unknowns)
+        direct = growth - 2 * first - 2 * system.dot(forces[count:], mode.step)
+
+        turned = jnp.pad(system.dot(system.pulls(value, solved[-1]), moves), ((0, len(logs)), (0, 0)))
+        chain = jnp.hstack([jnp.eye(count), -jnp.tile(ratio(growth, -variances @ bend), (count, 1))])
+        hessian = jax.scipy.linalg.block_diag(
+            jnp.diag(penalties + tilted[:count]), -2 * second.reshape(len(logs), len(logs))
+        )
+        hessian += chain.T @ log_det_bend @ chain - 2 * system.dot(forces, moves) - turned - turned.T
+        drift = system.dot(tilt, mode.step)
+        loss = system.penalty(value, mode.unknowns) - 2 * jnp.sum(terms) - mode.decrement
+        return Expansion(
+            score=loss + log_det + drift - 2 * self.start.constant,
+            slope=jnp.concatenate([penalties + log_det_slope, direct]) + tilted,
+            hessian=hessian,
+            error=mode.decrement + jnp.abs(drift) / 4 + 1e-9 + _ROUNDING * jnp.sum(jnp.abs(terms)),
+            moves=moves,
+            tilt=tilt,
+            scale=jnp.sum(jnp.abs(bend)) / jnp.sum(self.rows.design.weights),
+            tethered=variances @ self.tether,
+        )
+
+    def design(self, weights: Array) -> Design:
+        """The rows with working weights."""
+        design = self.rows.design
+        logs = jnp.sum(jnp.log(jnp.where(weights > 0, weights, 1)))
+        return replace(design, weights=weights, mean_weight=jnp.sum(weights) / design.n, log_weights=logs)
+
+
+class _Iterate(NamedTuple):
+    count: Array
+    done: Array
+    guarded: Array
+    trial: Array
+    safe: Array
+    least: Array  # the loss at the safe unknowns, once it is known
+    mode: Mode
+
+
+class Expansion(NamedTuple):
+    score: Array
+    slope: Array
+    hessian: Array
+    error: Array  # about the most by which the score can be off
+    moves: Array  # of the mode with each log
+    tilt: Array  # the gradient of the log-determinant in the unknowns
+    scale: Array  # the information at weight 1
+    tethered: Array  # the df that the tether takes, which is next to none unless the data are separated

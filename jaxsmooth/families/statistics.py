@@ -1,0 +1,82 @@
+"""The numbers that sum up a solved curve."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaincc
+
+from jaxsmooth.families.dispersion import has_information, noise_of
+from jaxsmooth.families.problem import LaplaceProblem
+from jaxsmooth.inference.bands import Spread
+from jaxsmooth.seam.scoring import ESTIMATED, Totals
+from jaxsmooth.search import criteria
+
+
+class Statistics(NamedTuple):
+    spread: Spread  # of the working problem
+    phi: Array  # what its σ² is a multiple of
+    deviance: Array
+    aic: Array
+    dispersion: Array
+    excess: Array  # the factor on the variance that a band allows for
+
+
+def statistics_of(problem: LaplaceProblem, value: Array) -> Statistics:
+    posterior, family = problem.posterior, problem.fitted_family
+    system, rows, eta = posterior.system, posterior.rows, posterior.eta(problem.solved.unknowns)
+    weights, residuals = problem.working_rows()
+    df, pearson = system.factor(value, system.sums(weights)).df(), weights @ residuals**2
+    noise = noise_of(family, weights, residuals)
+
+    def variance(noise: Any) -> tuple[Array, Array]:
+        return criteria.noise_variance(replace(problem, noise=noise), Totals(pearson, df))
+
+    spread, phi = Spread(df, df, pearson, *variance(noise)), 1.0 if family.phi is None else family.phi
+    log_likelihood = jnp.sum(rows.each(family.log_density, eta))
+    dispersion = phi * variance(ESTIMATED)[0] if has_information(family) else jnp.nan
+    return Statistics(
+        spread=spread,
+        phi=jnp.asarray(phi),
+        deviance=jnp.sum(rows.each(family.deviance, eta)),
+        aic=2 * (df + len(problem.solved.logs) - log_likelihood),
+        dispersion=jnp.asarray(dispersion),
+        excess=noise.scale(spread, problem.n).sigma2 if noise.known else jnp.ones(()),
+    )
+
+
+def marginal_score(problem: LaplaceProblem, value: Array) -> Array:
+    loss, log_det = problem.posterior.score(problem.fitted_family, value, problem.solved.unknowns)
+    return loss + log_det + problem.reml_constant
+
+
+def null_deviance(problem: LaplaceProblem, value: Array) -> Array:
+    """That of a constant, with the family's parameters as they are."""
+    flat = problem.with_family_held().flat()
+    return jnp.sum(flat.rows.each(flat.family.deviance, flat.eta()))
+
+
+def test_against_constant(problem: LaplaceProblem, value: Array, excess: Array) -> tuple[Array, Array]:
+    """Twice the log of a likelihood ratio, and its p-value.
+
+    The penalised part is integrated out. So under a constant, each unpenalised direction adds a χ²₁, and
+    each λ adds one at most half of the time (Crainiceanu and Ruppert, JRSS B 66, 2004). Unlike Wald's, the
+    statistic does not collapse where a curve falls to 0.
+    """
+    posterior, family, unknowns = problem.posterior, problem.fitted_family, problem.solved.unknowns
+    system, eta, flat = posterior.system, posterior.eta(unknowns), problem.flat()
+    factor = system.factor(value, system.sums(-posterior.derivatives(family, eta, 2)[2]))
+    gains = posterior.rows.each(family.log_density, eta) - flat.rows.each(
+        flat.fitted_family.log_density, flat.eta()
+    )
+    gain = (2 * jnp.sum(gains) - system.penalty(value, unknowns)) / excess
+    statistic = jnp.maximum(gain - jnp.maximum(factor.log_det() - factor.free_log_det(), 0), 0)
+
+    count = value.size
+    shares = np.array([math.comb(count, k) / 2**count for k in range(count + 1)])
+    freedom = jnp.maximum(problem.df_limits()[0] - 1, 0) + np.arange(count + 1)
+    tails = gammaincc(jnp.maximum(freedom, 1e-9) / 2, jnp.full(count + 1, statistic / 2))
+    return statistic, jnp.where(statistic > 0, shares @ tails, 1)
