@@ -21,7 +21,7 @@ from jaxsmooth.support.hardware import on_cpu
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import take
 
-_SMALL = 20  # rows of a matrix, up to which a call to LAPACK takes longer than its work
+_SMALL, _MANY_SMALL = 16, 32  # rows for which a call to LAPACK takes longer than its work, and such matrices
 _MANY_SVDS = 8  # take about as many launches as Jacobi's sweeps, which serve any number
 
 
@@ -118,23 +118,24 @@ def whitener(matrix: Array) -> Array:
 
 def small_whitener(matrix: Array) -> Array:
     """`whitener`. On a CPU, a `vmap` over many small matrices fills the vector lanes with them."""
-    if len(matrix) > _SMALL or not on_cpu():
+    if len(matrix) > _SMALL or in_haste() or not on_cpu():
         return whitener(matrix)
     return with_derivatives(_whitener_of_each(stop_gradient(matrix)[None])[0], whitener, matrix)
 
 
 @custom_vmap
 def _whitener_of_each(matrices: Array) -> Array:
-    """Eliminating beside the identity leaves the inverse factor there."""
+    """Eliminating beside the identity leaves the inverse factor there. Only the entries in play are held."""
     count, size, _ = matrices.shape
-
-    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
-        row = rest[k] * jax.lax.rsqrt(rest[k, k])[None]
-        return rest - row[:size, None] * row[None], row[size:]
-
-    identity = jnp.broadcast_to(jnp.eye(size)[..., None], (size, size, count))
-    both = jnp.concatenate([jnp.moveaxis(matrices, 0, -1), identity], axis=1)
-    return jax.lax.scan(eliminate, both, jnp.arange(size, dtype="uint32"))[1].T
+    if count < _MANY_SMALL:
+        return jax.lax.map(whitener, matrices)
+    rest, columns = jnp.moveaxis(matrices, 0, -1), []
+    for left in range(size, 0, -1):
+        scale = jax.lax.rsqrt(rest[0, :1])
+        row = jnp.concatenate([rest[0, 1:] * scale, scale])
+        rest = jnp.pad(rest[1:, 1:], ((0, 0), (0, 1), (0, 0))) - row[: left - 1, None] * row[None]
+        columns.append(jnp.pad(row[left - 1 :], ((0, left - 1), (0, 0))))
+    return jnp.stack(columns).T
 
 
 @_whitener_of_each.def_vmap

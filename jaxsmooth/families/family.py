@@ -80,6 +80,10 @@ class Family(ABC):
         """The log-density without any terms that are free of η, which speeds the inner iteration."""
         return self.log_density(y, eta, weight)
 
+    def _varying(self, y: Array, eta: Array, weight: Array) -> Array:
+        """The log-density, perhaps without terms that are free of both η and the parameters."""
+        return self.log_density(y, eta, weight)
+
     def guess(self, y: Array, eta: Array, weight: Array) -> dict[str, Array]:
         """Where to start seeking each parameter, from all the rows about a flat η. The default is 1."""
         return {}

@@ -25,8 +25,9 @@ from jaxsmooth.support.loops import block_length, map_blocks, only_if, sparingly
 from jaxsmooth.trees import select
 
 _BELOW, _ABOVE = math.log(1e5), math.log(1e3)  # the bounds lie so far outside the span of λ
-_LAST_STEP = 1e-5  # it leaves an error of about a hundredth of itself
-_SETTLED = 1e-11  # the decrement at the last mode
+_LAST_STEP = 1e-3  # it is not checked, if the steps shrink fast enough to leave under `_ERROR`
+_ERROR = 3e-6
+_SETTLED = 1e-9  # the decrement at the last mode
 _FIRM = 8.0  # a λ is scanned again if the score has less curvature in its log, which is about a term's df
 _MAX_STEPS, _MAX_IDLE, _MAX_STARTS, _PATH_SIZE = 200, 8, 8, 32
 
@@ -99,7 +100,7 @@ def minimize(batches: tuple, value: Array | None = None) -> Minimum:
 
     def advance(state: _State) -> _State:
         # A `vmap` then works only on the curves that have not finished.
-        width = block_length(4 * rows + batches[0].matrix_size)
+        width = block_length(8 * rows + batches[0].matrix_size)
         return sparingly(~state.done, _advance, state, batches, value, search.limits, block=width)
 
     state = jax.lax.while_loop(lambda state: ~state.done, advance, state)
@@ -233,12 +234,15 @@ class _Search:
         slope = jnp.where(pinned | (jnp.abs(point.slope) < 1e-12), 0, point.slope)
         ahead = _newton_step(slope, ~pinned, point.hessian + correction, radius)
         gain = -slope @ ahead
-        ahead = lengthened(ahead, jnp.where(state.is_jump, 0, move), better, radius)
+        ahead = lengthened(
+            ahead, jnp.where(state.is_jump, 0, move), better, radius, jnp.clip(0.85 * jnp.abs(move), 0.3, 0.7)
+        )
         trial = jnp.where(pinned, point.t, jnp.clip(point.t + ahead, lower, upper))
 
         stride, is_first = _longest(trial - point.t), (state.count == 0) & self.is_tuning
         idle = jnp.where(state.is_jump, 0, state.idle + ((gain < 1e-6) & (point.decrement < 1e-6) | ~better))
-        arrived = (stride <= _LAST_STEP) & (point.decrement < _SETTLED)
+        is_last = stride**2 <= _ERROR * jnp.clip(_longest(move), 10 * _ERROR, _LAST_STEP**2 / _ERROR)
+        arrived = is_last & (point.decrement < _SETTLED)
         failed = ~jnp.isfinite(point.score) | (state.count >= _MAX_STEPS)
         is_scanned, rival = state.is_scanned, state.rival
         if self.is_tuning:
@@ -290,9 +294,8 @@ def _visit(is_tuning: bool, curve: Any, last: _Curve, *common: Array) -> tuple:
     value, logs, shift, is_cold, places, lines = common
     posterior, family = curve.posterior, curve.family._with_logs(logs)
     system = posterior.system
-    lift = only_if(is_cold, lambda: posterior.near_data(family), jnp.zeros_like(posterior.tether))
     enough = jnp.where(is_cold & is_tuning, 0.05 + 0.01 * curve.n, 0.05) * (curve.status < FIRST_FAILURE)
-    mode = posterior.mode(family, value, last.after(shift), last.unknowns, lift, enough)
+    mode = posterior.mode(family, value, last.after(shift), last.unknowns, is_cold, enough)
     found = posterior.expand(curve.family, logs, value, mode)
 
     def scan(line: tuple) -> Array:
@@ -333,7 +336,7 @@ def _secant(correction: Array, last: _Point, new: _Point) -> Array:
         correction + jnp.outer(miss, along) + jnp.outer(along, miss) - (miss @ move) * jnp.outer(along, along)
     )
     is_mild = jnp.all(jnp.abs(jnp.diag(updated)) <= 0.8 * jnp.abs(jnp.diag(new.hessian)))
-    return jnp.where((_longest(move) < 0.5) & is_mild, updated, 0)
+    return jnp.where((_longest(move) < 0.3) & is_mild, updated, 0)
 
 
 def _newton_step(slope: Array, free: Array, hessian: Array, radius: Array) -> Array:

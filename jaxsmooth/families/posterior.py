@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmooth.engines.systems.system import System
+from jaxsmooth.engines.bases.pieces import ROW_WIDTH
+from jaxsmooth.engines.systems.system import Factor, System
 from jaxsmooth.families.family import Family
 from jaxsmooth.seam import Design
+from jaxsmooth.support.loops import chunk_length, fold_chunks, only_if
 from jaxsmooth.support.numerics import ratio
 
+T = TypeVar("T")
 _MAX_STEPS = 100
 _ROUNDING = 1e-13  # of a sum of log-densities, beside the sum of their sizes
 
@@ -23,7 +26,7 @@ class Start(NamedTuple):
     level: Array
     logs: Array  # of the family's open parameters
     scale: Array  # the information at weight 1
-    constant: Array  # the log-likelihood that the kernel lacks, where no parameter is open
+    constant: Array  # the log-likelihood that the search leaves out
 
 
 class Mode(NamedTuple):
@@ -32,6 +35,12 @@ class Mode(NamedTuple):
     decrement: Array  # what that step would take from −2 × the log posterior
     sums: Any
     force: Array  # the gradient of the log-likelihood
+    total: Array  # of the kernel
+    slack: Array  # its rounding error
+
+
+def _zeros_like(function: Callable[[], T]) -> T:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), jax.eval_shape(function))
 
 
 def slopes(function: Callable[[Array], Any], eta: Array, order: int) -> list:
@@ -54,7 +63,7 @@ class Rows:
     """The response, with harmless values in the rows of weight 0."""
 
     def __init__(self, design: Design, y: Array, offset: Any) -> None:
-        self.design, self.live = design, design.weights > 0
+        self.design, self.live, self.given = design, design.weights > 0, (y, offset)
         self.weights, self.y = jnp.where(self.live, design.weights, 1), jnp.where(self.live, y, 0.5)
         self.offset = jnp.where(self.live, offset, 0)
 
@@ -70,9 +79,10 @@ class Rows:
         eta = level + self.offset
         guess = family.guess(self.y, eta, self.design.weights)
         logs = jnp.log(jnp.clip(jnp.array([guess.get(name, 1.0) for name in family._open]), *family.limits))
-        kernel = family._with_logs(logs).kernel
+        filled = family._with_logs(logs)
+        kernel, varying = filled.kernel, filled._varying if family._open else filled.kernel
         information = jnp.abs(slopes(lambda eta: self.each(kernel, eta), eta, 2)[2])
-        lacking = 0.0 if family._open else self.each(family.log_density, eta) - self.each(kernel, eta)
+        lacking = self.each(filled.log_density, eta) - self.each(varying, eta)
         return Start(level, logs, jnp.sum(information) / jnp.sum(self.design.weights), jnp.sum(lacking))
 
 
@@ -84,6 +94,27 @@ class Posterior:
         information = start.scale * design.mean_weight
         faint = 1e-11 * jnp.minimum(information, 1) + 1e-14 * information
         self.tether = jax.lax.stop_gradient(faint / design.mean_weight * design.weights)
+
+    def summed(self, function: Callable[["Posterior"], T]) -> T:
+        """function(self), which gives sums over the rows."""
+        design = self.rows.design
+        if not self.system.is_light or len(design.x) <= chunk_length(len(design.x), ROW_WIDTH):
+            return function(self)
+
+        def of_part(index: Array, weights: Array) -> T:
+            x, y, offset = (
+                jax.lax.dynamic_slice_in_dim(own, index[0], len(index)) if jnp.ndim(own) else own
+                for own in (design.x, *self.rows.given)
+            )
+            rows = Rows(replace(design, x=x, weights=weights), y, offset)
+            return function(Posterior(self.system.part(x), rows, self.start))
+
+        def add(total: T, *part: Array) -> T:
+            return jax.tree.map(jnp.add, total, of_part(*part))
+
+        index, size = jnp.arange(len(design.x)), chunk_length(len(design.x), ROW_WIDTH)
+        zeros = _zeros_like(lambda: of_part(index[:size], design.weights[:size]))
+        return fold_chunks(add, zeros, index, design.weights, ROW_WIDTH)
 
     def eta(self, unknowns: Array) -> Array:
         return self.system.evaluate(unknowns) + self.rows.offset
@@ -109,9 +140,11 @@ class Posterior:
         return weights, ratio(score, weights)
 
     def near_data(self, family: Family) -> Array:
-        """A curve halfway between y and the flat one, from which the first step cannot overshoot."""
+        """A predictor from which the first step cannot overshoot: y, moved up to half a count inward."""
         rows, level = self.rows, self.start.level
-        found = family.predictor((rows.y + family.mean(level + rows.offset)) / 2) - rows.offset
+        spacing, inward = family.spacing(rows.weights), family.mean(level + rows.offset) - rows.y
+        shift = 0 if spacing is None else jnp.clip(inward, -spacing, spacing) / 2
+        found = family.predictor(rows.y + shift) - rows.offset
         return jnp.where(jnp.isfinite(found) & rows.live, found, level)
 
     def newton_step(self, family: Family, value: Array, unknowns: Array) -> Array:
@@ -124,25 +157,33 @@ class Posterior:
         log_det = system.factor(value, system.sums(-self.derivatives(family, eta, 2)[2])).log_det()
         return system.penalty(value, unknowns) - 2 * jnp.sum(self.terms(family.log_density, eta)), log_det
 
+    def _newton_sums(self, family: Family, unknowns: Array, is_cold: Array, guarded: Array) -> tuple:
+        eta = self.eta(unknowns)
+        lift = only_if(is_cold, lambda: self.near_data(family), jnp.zeros_like(eta))
+        terms, score, bend = self.derivatives(family, eta + lift, 2)
+        weights = jnp.where(guarded, jnp.abs(bend), -bend)
+        sums, force = self.system.sums(weights), self.system.project(score + weights * lift)
+        return sums, force, jnp.sum(terms), jnp.sum(jnp.abs(terms))
+
     def mode(
-        self, family: Family, value: Array, guess: Array, safe: Array, lift: Array, enough: Array
+        self, family: Family, value: Array, guess: Array, safe: Array, is_cold: Array, enough: Array
     ) -> Mode:
         """Newton's method from a guess, until the decrement is small enough. It has no derivative.
 
-        A step that loses is halved, at first toward the `safe` unknowns. The first step is from the guess
-        plus a `lift` at each row.
+        A step that loses is halved, at first toward the `safe` unknowns. A cold guess is 0, and its step is
+        taken from near the data instead.
         """
         system = self.system
 
         def iterate(state: _Iterate) -> _Iterate:
-            trial, own_lift = state.trial, jnp.where(state.count == 0, lift, 0)
-            terms, score, bend = self.derivatives(family, self.eta(trial) + own_lift, 2)
-            weights = jnp.where(state.guarded, jnp.abs(bend), -bend)
-            sums, force = system.sums(weights), system.project(score + weights * own_lift)
+            trial, lifted = state.trial, (state.count == 0) & is_cold
+            sums, force, total, size = self.summed(
+                lambda part: part._newton_sums(family, trial, lifted, state.guarded)
+            )
             step, pull = system.factor(value, sums).step(trial, force), system.pull(value, trial)
-            loss, decrement = system.dot(pull, trial) - 2 * jnp.sum(terms), system.dot(force - pull, step)
+            loss, decrement = system.dot(pull, trial) - 2 * total, system.dot(force - pull, step)
 
-            slack, lifted = 1e-9 + _ROUNDING * jnp.sum(jnp.abs(terms)), (state.count == 0) & is_lifted
+            slack = 1e-9 + _ROUNDING * size
             # Where the density is not log-concave, the step is tried again with positive weights.
             indefinite = ~(decrement >= -slack) | ~jnp.isfinite(decrement)
             lost = ~(loss <= state.least + slack) | ~jnp.isfinite(loss) | (indefinite & state.guarded)
@@ -156,65 +197,75 @@ class Posterior:
                 trial=jnp.where(lost, (trial + state.safe) / 2, jnp.where(taken, trial + step, trial)),
                 safe=jnp.where(taken, trial, state.safe),
                 least=jnp.where(taken & ~lifted, loss, state.least),
-                mode=Mode(trial, step, jnp.where(taken, jnp.abs(decrement), jnp.inf), sums, force),
+                mode=Mode(
+                    trial, step, jnp.where(taken, jnp.abs(decrement), jnp.inf), sums, force, total, slack
+                ),
             )
 
-        is_lifted, no, infinite = jnp.any(lift != 0), jnp.array(False), jnp.array(jnp.inf)
-        shapes = jax.eval_shape(lambda: (system.sums(lift), system.project(lift)))
-        blank = Mode(guess, guess, infinite, *jax.tree.map(lambda a: jnp.zeros(a.shape), shapes))
+        no, infinite = jnp.array(False), jnp.array(jnp.inf)
+        zeros = _zeros_like(lambda: (system.sums(self.tether), system.project(self.tether)))
+        blank = Mode(guess, guess, infinite, *zeros, infinite, infinite)
         state = _Iterate(jnp.array(0), ~(enough > 0), no, guess, safe, infinite, blank)
         return jax.lax.while_loop(lambda s: ~s.done & (s.count < _MAX_STEPS), iterate, state).mode
+
+    def _expansion_sums(self, family: Family, logs: Array, unknowns: Array, factor: Factor) -> "_Sums":
+        eta, variances, own = self.eta(unknowns), factor.variances(self.system), range(len(logs))
+
+        def in_eta(logs: Array) -> list[Array]:
+            return self.derivatives(family._with_logs(logs), eta, 3)[1:]
+
+        def density(logs: Array) -> Array:
+            return self.rows.each(family._with_logs(logs)._varying, eta)
+
+        def along(function: Callable[[Array], Any], j: int) -> Callable[[Array], Any]:
+            return lambda logs: jax.jvp(function, (logs,), (jnp.eye(len(logs))[j],))[1]
+
+        (_, bend, third), crossed = in_eta(logs), [along(in_eta, j)(logs) for j in own]
+        second = [[jnp.sum(along(along(density, i), j)(logs)) for j in own] for i in own]
+        columns = [*(changes[0] for changes in crossed), -third * variances]
+        return _Sums(
+            forces=jnp.stack([self.system.project(column) for column in columns]),
+            total=jnp.sum(self.terms(family._with_logs(logs)._varying, eta)) if own else None,
+            first=jnp.array([jnp.sum(along(density, j)(logs)) for j in own]),
+            second=jnp.array(second).reshape(len(logs), len(logs)),
+            growth=jnp.array([-variances @ changes[1] for changes in crossed]),
+            df=-variances @ bend,
+            information=jnp.sum(jnp.abs(bend)),
+            tethered=variances @ self.tether,
+        )
 
     def expand(self, family: Family, logs: Array, value: Array, mode: Mode) -> "Expansion":
         """The Laplace score near a mode, in the logs of the tuned λ and of the family's open parameters.
 
         The gradient is exact at the mode. The Hessian takes the weights to change only in scale.
         """
-        system, eta, factor = self.system, self.eta(mode.unknowns), self.system.factor(value, mode.sums)
-        variances, (log_det, log_det_slope, log_det_bend) = factor.variances(), factor.log_det_series()
+        system, factor = self.system, self.system.factor(value, mode.sums)
+        log_det, log_det_slope, log_det_bend = factor.log_det_series()
+        sums = self.summed(lambda part: part._expansion_sums(family, logs, mode.unknowns, factor))
         count, unknowns = len(log_det_slope), mode.unknowns + mode.step
 
-        def in_eta(logs: Array) -> list[Array]:
-            return self.derivatives(family._with_logs(logs), eta, 3)[1:]
-
-        def in_logs(logs: Array) -> Array:
-            return self.terms(family._with_logs(logs).log_density, eta)
-
-        # Forward mode keeps each derivative a single pass over the rows.
-        def along(function: Callable[[Array], Any], j: int) -> Callable[[Array], Any]:
-            return lambda logs: jax.jvp(function, (logs,), (jnp.eye(len(logs))[j],))[1]
-
-        own = range(len(logs))
-        terms, (_, bend, third) = in_logs(logs) if own else self.terms(family.kernel, eta), in_eta(logs)
-        crossed = [along(in_eta, j)(logs) for j in own]
-        first = jnp.array([jnp.sum(along(in_logs, j)(logs)) for j in own])
-        second = jnp.array([[jnp.sum(along(along(in_logs, i), j)(logs)) for j in own] for i in own])
-        growth = jnp.array([-variances @ changes[1] for changes in crossed])
-
-        tilt, pulls = system.project(-third * variances), system.pulls(value, unknowns)
-        forces = jnp.vstack([-pulls, *(system.project(changes[0]) for changes in crossed)])
+        pulls, tilt = system.pulls(value, unknowns), sums.forces[-1]
+        forces = jnp.vstack([-pulls, sums.forces[:-1]])
         solved = factor.divide(jnp.vstack([forces, tilt]))
         moves, tilted = solved[:-1], system.dot(forces, solved[-1])
         penalties = system.dot(pulls, unknowns)
-        direct = growth - 2 * first - 2 * system.dot(forces[count:], mode.step)
+        direct = sums.growth - 2 * sums.first - 2 * system.dot(forces[count:], mode.step)
 
         turned = jnp.pad(system.dot(system.pulls(value, solved[-1]), moves), ((0, len(logs)), (0, 0)))
-        chain = jnp.hstack([jnp.eye(count), -jnp.tile(ratio(growth, -variances @ bend), (count, 1))])
-        hessian = jax.scipy.linalg.block_diag(
-            jnp.diag(penalties + tilted[:count]), -2 * second.reshape(len(logs), len(logs))
-        )
+        chain = jnp.hstack([jnp.eye(count), -jnp.tile(ratio(sums.growth, sums.df), (count, 1))])
+        hessian = jax.scipy.linalg.block_diag(jnp.diag(penalties + tilted[:count]), -2 * sums.second)
         hessian += chain.T @ log_det_bend @ chain - 2 * system.dot(forces, moves) - turned - turned.T
         drift = system.dot(tilt, mode.step)
-        loss = system.penalty(value, mode.unknowns) - 2 * jnp.sum(terms) - mode.decrement
+        total = self.start.constant + (mode.total if sums.total is None else sums.total)
         return Expansion(
-            score=loss + log_det + drift - 2 * self.start.constant,
+            score=system.penalty(value, mode.unknowns) - 2 * total - mode.decrement + log_det + drift,
             slope=jnp.concatenate([penalties + log_det_slope, direct]) + tilted,
             hessian=hessian,
-            error=mode.decrement + jnp.abs(drift) / 4 + 1e-9 + _ROUNDING * jnp.sum(jnp.abs(terms)),
+            error=mode.decrement + jnp.abs(drift) / 4 + mode.slack,
             moves=moves,
             tilt=tilt,
-            scale=jnp.sum(jnp.abs(bend)) / jnp.sum(self.rows.design.weights),
-            tethered=variances @ self.tether,
+            scale=sums.information / (self.rows.design.mean_weight * self.rows.design.n),
+            tethered=sums.tethered,
         )
 
     def design(self, weights: Array) -> Design:
@@ -232,6 +283,17 @@ class _Iterate(NamedTuple):
     safe: Array
     least: Array  # the loss at the safe unknowns, once it is known
     mode: Mode
+
+
+class _Sums(NamedTuple):
+    forces: Array  # the change in the likelihood's gradient with each log parameter, and then the tilt
+    total: Array | None  # the log-likelihood, if the kernel's will not do
+    first: Array  # its derivatives in those logs
+    second: Array
+    growth: Array  # that of the log-determinant, at a fixed η
+    df: Array
+    information: Array
+    tethered: Array
 
 
 class Expansion(NamedTuple):

@@ -49,6 +49,7 @@ class LaplaceProblem(Scorable):
     offset: Array | None = None  # NaN where it is missing
     start: Start = filled_in()
     solved: Solved = filled_in()  # at the value of a fit
+    has_one_design: bool = static(default=False)  # which the curves of a batch share
     is_frozen: bool = static(default=False)
 
     @classmethod
@@ -56,9 +57,10 @@ class LaplaceProblem(Scorable):
         """For a whole batch. Each curve is then `started`."""
         known = Noise(known=True)
         base = replace(problem, y=None, response=None, noise=known)  # type: ignore[arg-type]
-        return cls(
-            **fields_of(problem, Scorable, noise=known), base=base, family=family, y=problem.y, offset=offset
-        )
+        own = jax.tree.leaves((problem.design, problem.smoother))
+        agree = all(math.prod(leaf.shape[: problem.status.ndim]) == 1 for leaf in own)
+        fields = fields_of(problem, Scorable, noise=known, has_one_design=agree and problem.status.size > 1)
+        return cls(**fields, base=base, family=family, y=problem.y, offset=offset)
 
     def started(self) -> tuple[Start, Array]:
         """Its `start` and its status."""
@@ -90,8 +92,9 @@ class LaplaceProblem(Scorable):
 
     @property
     def system(self) -> System:
-        kind: Any = BasisSystem if isinstance(self.base, BasisProblem) else SplineSystem
-        return kind(self.base, self.start.scale)
+        if isinstance(self.base, BasisProblem):
+            return BasisSystem(self.base, self.start.scale, self.has_one_design)
+        return SplineSystem(self.base, self.start.scale)
 
     @property
     def _held_offset(self) -> Any:

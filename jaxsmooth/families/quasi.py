@@ -28,6 +28,9 @@ class Quasi(Family):
     def mean(self, eta: Array) -> Array:
         return self.family.mean(eta)
 
+    def spacing(self, weight: Array) -> Any:
+        return self.family.spacing(weight)
+
     def kernel(self, y: Array, eta: Array, weight: Array) -> Array:
         return self.family.kernel(y, eta, weight) / self.scale
 

@@ -93,7 +93,10 @@ class NegativeBinomial(Family):
         return weight * (y * eta - (y + self.theta) * jnp.log1p(jnp.exp(eta) * (1 / self.theta)))
 
     def log_density(self, y: Array, eta: Array, weight: Array) -> Array:
-        return self.kernel(y, eta, weight) + weight * (log_rising(self.theta, y) - log_factorial(y))
+        return self._varying(y, eta, weight) - weight * log_factorial(y)
+
+    def _varying(self, y: Array, eta: Array, weight: Array) -> Array:
+        return self.kernel(y, eta, weight) + weight * log_rising(self.theta, y)
 
     def information(self, eta: Array, weight: Array) -> Array:
         return weight / (jnp.exp(-eta) + 1 / self.theta)

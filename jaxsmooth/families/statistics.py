@@ -68,7 +68,8 @@ def test_against_constant(problem: LaplaceProblem, value: Array, excess: Array) 
     """
     posterior, family, unknowns = problem.posterior, problem.fitted_family, problem.solved.unknowns
     system, eta, flat = posterior.system, posterior.eta(unknowns), problem.flat()
-    factor = system.factor(value, system.sums(-posterior.derivatives(family, eta, 2)[2]))
+    # With a few events, the fit's own weights collapse, and would make a spike look cheap.
+    factor = system.factor(value, system.sums(flat.working_rows()[0]))
     gains = posterior.rows.each(family.log_density, eta) - flat.rows.each(
         flat.fitted_family.log_density, flat.eta()
     )

@@ -6,7 +6,7 @@ smooth and one wiggly, so each value that the score holds loosely is then scanne
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -186,10 +186,10 @@ def next_radius(radius: Array, move: Array, better: Array) -> Array:
     return jnp.where(better, jnp.minimum(2 * radius, RADIUS), shorter)
 
 
-def lengthened(ahead: Array, move: Array, better: Array, radius: Array) -> Array:
+def lengthened(ahead: Array, move: Array, better: Array, radius: Array, long: Any = 0.7) -> Array:
     """Newton's step in the logs, given the last move and whether that gained."""
     # Toward an optimum at 0 or ∞ the loss flattens exponentially, and Newton's step stays near 1.
-    flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > 0.7)
+    flattening = better & (ahead * move > 0) & (jnp.abs(ahead) > long)
     doubled = jnp.sign(ahead) * jnp.maximum(jnp.abs(ahead), 2 * jnp.abs(move))
     ahead = jnp.where(flattening, doubled, ahead)
     # After a failed step, move along a line in λ, not in log λ: the valleys of overlapping penalties are

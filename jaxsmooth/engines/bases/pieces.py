@@ -36,6 +36,16 @@ _RUN = 128  # levels
 
 
 @pytree
+class Places:
+    """In place of x, what `locate` gave for it, so that several passes need search only once."""
+
+    found: tuple[Array, Array, Array]
+
+    def __len__(self) -> int:
+        return len(self.found[0])
+
+
+@pytree
 class Pieces(Basis):
     sequence: Array  # the full knot sequence
     degree: int = static()
@@ -137,6 +147,8 @@ class Pieces(Basis):
 
     def locate(self, x: Array) -> tuple[Array, Array, Array]:
         """The piece that holds each x, and s and t there."""
+        if isinstance(x, Places):
+            return x.found
         breaks = self.breaks
         edges = jnp.where(breaks < breaks[-1], breaks, jnp.inf)  # the upper bound closes the last interval
         if len(edges) < 256:

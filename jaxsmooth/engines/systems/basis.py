@@ -1,5 +1,6 @@
 """The equations of any basis, by the algebra of the joint engine."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import Basis, BasisCurve
-from jaxsmooth.engines.bases.pieces import DENSE_ROWS
+from jaxsmooth.engines.bases.pieces import DENSE_ROWS, Pieces, Places
 from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
 from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.engines.penalized.penalties import Diagonal, log_det_from, log_det_of
@@ -26,11 +27,18 @@ _MOST_PAIRS = 2**21  # entries in a table of the products of two basis functions
 
 
 class BasisSystem(System):
-    def __init__(self, problem: BasisProblem, scale: Array) -> None:
-        """The weights will be about `scale` times the problem's own."""
-        joint: Any = _Rotated.of(problem) if isinstance(problem, SpectralProblem) else problem
+    def __init__(self, problem: BasisProblem, scale: Array, is_shared: bool) -> None:
+        """Weights will be about `scale` times its own. `is_shared` says that many curves have this basis."""
+        joint: Any = _Rotated.of(problem, is_shared) if isinstance(problem, SpectralProblem) else problem
         self.design, self.span = problem.design, joint.span[:, np.array(joint.model.tuned, int)]
         self.problem: JointProblem = replace(joint, span=joint.span + jnp.log(scale))
+        self.is_light = isinstance(joint.basis, _Along)
+
+    def part(self, x: Array) -> "BasisSystem":
+        part, basis = copy(self), self.problem.basis.basis  # type: ignore[attr-defined]
+        places: Any = Places(found=basis.locate(x)) if isinstance(basis, Pieces) else x
+        part.problem = replace(self.problem, design=replace(self.problem.design, x=places))
+        return part
 
     def zeros(self) -> Array:
         return jnp.zeros(self.problem.basis.size)
@@ -81,9 +89,9 @@ class _Factor(Factor):
     def step(self, unknowns: Array, force: Array) -> Array:
         return self.divide(force - self.problem.penalties.times(self.lam, unknowns[:, None])[:, 0])
 
-    def variances(self) -> Array:
+    def variances(self, rows: Any) -> Array:
         whitener = without(self.whitener, self.problem._idle()[:, None])
-        return self.problem.basis.squares(self.problem.design.x, whitener, jnp.ones(whitener.shape[1]), 0)
+        return self.problem.basis.squares(rows.problem.design.x, whitener, jnp.ones(whitener.shape[1]), 0)
 
     def df(self) -> Array:
         return jnp.sum(1 - self.problem._shrinkage(self.lam, self.whitener))
@@ -111,15 +119,15 @@ class _Rotated(JointProblem):
     source: SpectralProblem
 
     @classmethod
-    def of(cls, problem: SpectralProblem) -> "_Rotated":
+    def of(cls, problem: SpectralProblem, is_shared: bool) -> "_Rotated":
         spectrum, design = problem.spectrum, problem.design
         basis: Basis = _Along(basis=problem.basis, directions=spectrum.directions)
         if len(design.x) <= DENSE_ROWS:
-            is_paired = design.storage.is_shared and len(design.x) * basis.size**2 <= _MOST_PAIRS
+            is_paired = is_shared and len(design.x) * basis.size**2 <= _MOST_PAIRS
             design = replace(design, x=basis.rows(design.x, 0))
             basis = _Rows(count=basis.size, is_paired=is_paired)
         changes = [matrix - stop_gradient(matrix) for matrix in spectrum.matrices]
-        penalties = Diagonal(
+        penalties = _Identity(
             free=spectrum.free,
             weights=1.0 * ~spectrum.free[None],
             changes=tuple(change[None, None] for change in changes[1:]),
@@ -141,6 +149,13 @@ class _Rotated(JointProblem):
 
     def curve_of(self, theta: Array) -> BasisCurve:
         return self.source.curve_of(self.source.spectrum.directions @ theta)
+
+
+@pytree
+class _Identity(Diagonal):
+    def log_det(self, lam: Array) -> Array:
+        """In a scan, a logarithm for each unknown would be much of the work."""
+        return super().log_det(lam) if self.changes else jnp.sum(self.weights) * jnp.log(lam[0])
 
 
 @pytree

@@ -44,7 +44,7 @@ class _Factor(Factor):
     def step(self, unknowns: Array, force: Array) -> Array:
         return force / self.total
 
-    def variances(self) -> Array:
+    def variances(self, rows: System) -> Array:
         return jnp.zeros(self.rows)
 
     def df(self) -> Array:

@@ -5,6 +5,7 @@ solution gives as its weighted residuals. So the penalty of any mixture of solut
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -91,11 +92,15 @@ class _Factor(Factor):
     def _blank(self) -> SplineProblem:
         return self.responding(jnp.zeros_like(self.weights))
 
-    def variances(self) -> Array:
-        return self._unweighted(self._blank().leverage(self.lam))
+    @cached_property
+    def _leverage(self) -> Array:
+        return self._blank().leverage(self.lam)
+
+    def variances(self, rows: System) -> Array:
+        return self._unweighted(self._leverage)
 
     def df(self) -> Array:
-        return self.weights @ self.variances()
+        return jnp.sum(self._leverage)
 
     def free_log_det(self) -> Array:
         new, old = (

@@ -25,8 +25,8 @@ class Factor(ABC):
         """A⁻¹(force − P unknowns)."""
 
     @abstractmethod
-    def variances(self) -> Array:
-        """The diagonal of BA⁻¹Bᵀ."""
+    def variances(self, rows: "System") -> Array:
+        """The diagonal of BA⁻¹Bᵀ, at the rows of its system or of a part."""
 
     @abstractmethod
     def df(self) -> Array:
@@ -46,6 +46,12 @@ class Factor(ABC):
 
 
 class System(ABC):
+    is_light = False  # whether a row is so little work that a pass is best made in parts, within the cache
+
+    def part(self, x: Array) -> "System":
+        """Of a light system, the same on other rows. Its sums add up."""
+        return self
+
     @abstractmethod
     def zeros(self) -> Array:
         """The unknowns of the curve 0."""
