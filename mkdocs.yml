@@ -24,6 +24,7 @@ nav:
   - index.md
   - data.md
   - formulas.md
+  - Families: families.md
   - plots.md
   - Choosing: choosing.md
   - uncertainty.md

@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import laplace
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
@@ -574,3 +575,42 @@ def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count, pl
         matrix = np.eye(len(u)) - noise @ contrasts @ np.linalg.solve(covariance, contrasts.T)
         assert_allclose(fit.predict(u), matrix @ (totals / sums), atol=1e-7)
         assert_allclose(fit.df, np.trace(matrix), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "rows"),
+    [
+        ("poisson", "spline", 400),
+        ("negative_binomial", "batch", 192),
+        ("gamma", "parts", 9000),
+        ("binomial", "accelerated", 192),
+        ("poisson", "haste", 192),
+    ],
+)
+def test_a_family_agrees_with_its_dense_likelihood(name, route, rows, accelerator, monkeypatch):
+    if route == "haste":
+        monkeypatch.setattr("jaxsmooth.support.programs.PAYBACK", np.inf)
+    for draw in range(DRAWS):
+        rng = np.random.default_rng([rows, draw])
+        u = draw_levels(rng, 48)[np.arange(rows) % 48]
+        weights = rng.integers(1, 20, rows) * 1.0
+        offset, live = rng.normal(0, pick(rng, 0, 1), rows), draw_weights(rng, u) > 0
+        eta = pick(rng, 0, 2) + np.sin(rng.uniform(5, 9) * (u - u.min()) / np.ptp(u)) + offset
+        y = laplace.draw(rng, name, np.tile(eta, (40, 1)) if route == "batch" else eta, weights)
+        given = jax.device_put(y, accelerator) if route == "accelerated" else y
+        smoother = js.SmoothingSpline() if route == "spline" else js.PSpline(knots=6, order=2)
+        fit = js.fit(u, given, smoother, family=name, weights=weights * live, offset=offset, criterion="reml")
+        fitted, df = (np.asarray(own)[-1] if y.ndim == 2 else own for own in (fit.fitted, fit.df))
+        fit, y = (fit[-1], y[-1]) if y.ndim == 2 else (fit, y)
+        spline, family = jax.device_get((fit.smoother, fit.family))
+        if route == "spline":
+            knots = np.unique(u[live])
+            spline = js.PSpline(lam=spline.lam, knots=knots[1:-1], bounds=knots[[0, -1]], order=2)
+        basis, diagonal = separated(u[live], spline)
+        expected, up, down = (
+            laplace.dense_fit(family, basis, diagonal * np.exp(step), y[live], weights[live], offset[live])
+            for step in (0, 0.003, -0.003)
+        )
+        assert_allclose(np.asarray(fitted)[live], family.mean(expected.eta), rtol=1e-6)
+        assert_allclose(df, expected.leverage.sum(), rtol=1e-6)
+        assert abs(up.score - down.score) / 0.006 < 1e-3

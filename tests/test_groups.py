@@ -20,6 +20,7 @@ NOT_NUMBERS = {
     "summary",
     "difference",
     "errors",
+    "family",
     "findings",
     "in_days",
     "labels",

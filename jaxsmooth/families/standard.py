@@ -27,7 +27,7 @@ class Poisson(Family):
         return weight * (y * eta - jnp.exp(eta))
 
     def log_density(self, y: Array, eta: Array, weight: Array) -> Array:
-        return self.kernel(y, eta, weight) + weight * y * jnp.log(weight) - log_factorial(weight * y)
+        return self.kernel(y, eta, weight) - weight * log_factorial(y)
 
     def information(self, eta: Array, weight: Array) -> Array:
         return weight * jnp.exp(eta)

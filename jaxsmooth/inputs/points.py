@@ -80,6 +80,7 @@ def read_new_weights(weights: Any, sigma: Any, known: bool, shape: tuple[int, ..
 def read_new_offset(offset: Any, batch: tuple[int, ...], shape: tuple[int, ...], size: int) -> Any:
     """The offset at points of this shape, with the batch's axes, laid out as `read_points` lays those out."""
     array = as_setting(0.0 if offset is None else offset, "offset")
+    array = array[:, None] if (*array.shape, 1) == shape and array.ndim else array  # x came as a column
     xp, own = namespace(array), array.shape[: max(array.ndim - len(shape), 0)]
     require(~xp.isinf(array), array, "offset", "It must be finite.")
     if array.shape not in ((), shape, batch + shape):

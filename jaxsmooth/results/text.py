@@ -93,9 +93,12 @@ def advise(fit: "Fit", status: Status) -> str:
     if status == Status.NOT_CONVERGED:
         return fit.method.shortfall
     smoother, misfits = fit.problem.smoother, fit.choice.misfits
-    if status != Status.BASIS_TOO_SMALL or misfits is None or not isinstance(smoother, Additive):
+    if status != Status.BASIS_TOO_SMALL:
         return status.message
+    message = status.message if fit.family is None else status.message.replace(", or pass errors=AR1()", "")
+    if misfits is None or not isinstance(smoother, Additive):
+        return message
     clear = np.asarray(sharded.everywhere(misfits)) > CLEAR_MISFIT
     found = [j for j, own in enumerate(smoother.term_columns) if clear[..., np.ravel(own)].any()]
     names = ", ".join(fit.labels.terms[j].name for j in found) if fit.labels.terms else f"`terms` {found}"
-    return status.message + f" This concerns {names}."
+    return message + f" This concerns {names}."
