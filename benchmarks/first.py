@@ -49,6 +49,18 @@ SCRIPTS = {
         "show(gam(weight ~ s(Time, by = Diet) + Diet + s(Chick, bs = 're'), method = 'REML', "
         "data = transform(ChickWeight, Chick = factor(Chick, ordered = FALSE))))",
     ),
+    "Poisson counts, with a plot": (
+        "x, y = data(1000); show(js.fit(x, rng.poisson(np.exp(np.sin(8 * x))), family='poisson'))",
+        "d <- data(1000); d$y <- rpois(1000, exp(sin(8 * d$x)))\n"
+        "show(gam(y ~ s(x, k = 34), data = d, family = poisson, method = 'REML'))",
+    ),
+    "A Poisson formula, with its summary and plot": (
+        "fit = js.gam('weight ~ s(day, knots=4) + diet + re(chick)', js.datasets.chicks(), "
+        "family='poisson')\n"
+        "repr(fit.summary()); fit.plot()[0].figure.canvas.draw()",
+        "show(gam(weight ~ s(Time, k = 8) + Diet + s(Chick, bs = 're'), family = poisson, method = 'REML', "
+        "data = transform(ChickWeight, Chick = factor(Chick, ordered = FALSE))))",
+    ),
     "1,000 curves of 500, with gaps": (
         "x, y = data(500); y = y + rng.normal(size=(1000, 500))\n"
         "y[rng.uniform(size=y.shape) < 0.1] = np.nan\n"

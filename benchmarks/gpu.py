@@ -12,8 +12,8 @@ from benchmarks import first, mcmc
 from benchmarks.__main__ import JOBS
 from benchmarks.harness import measure
 
-CORE = "bands definitions differential errors local projection pspline reference search several"
-CORE += " smoothing_spline terms"
+CORE = "bands definitions differential errors families local projection pspline reference search"
+CORE += " several smoothing_spline terms"
 
 
 def main() -> None:

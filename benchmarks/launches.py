@@ -61,6 +61,11 @@ JOBS = {
     "spline": (lambda x, y: js.fit(x, y, criterion="reml").fitted, ROWS, ROWS),
     "ar1": (lambda x, y: js.fit(x, y, errors=js.AR1()).fitted, ROWS, ROWS),
     "local": (lambda x, y: js.fit(x, y, js.LocalPolynomial(), criterion="cv").fitted, ROWS, ROWS),
+    "genes": (
+        lambda x, y: js.fit(x, y, js.PSpline(knots=6), family="negative_binomial").fitted,
+        (500,),
+        (2000, 500),
+    ),
     "weighted": (lambda x, y, w: js.fit(x, y, js.PSpline(), weights=w).se(x), CURVES[1:], CURVES, CURVES),
 }
 

@@ -176,7 +176,7 @@ class Posterior:
         system = self.system
 
         def iterate(state: _Iterate) -> _Iterate:
-            trial, lifted = state.trial, (state.count == 0) & is_cold
+            trial, lifted = state.trial, (state.steps == 0) & is_cold
             sums, force, total, size = self.summed(
                 lambda part: part._newton_sums(family, trial, lifted, state.guarded)
             )
@@ -191,8 +191,8 @@ class Posterior:
             # Slow progress is that of a predictor on its way to infinity, whose weights have not settled.
             settled = (decrement < state.mode.decrement / 5) | (decrement < 1e-12 + 1e-6 * slack**2)
             return _Iterate(
-                count=state.count + 1,
-                done=taken & ~lifted & (decrement < enough) & (settled | state.guarded),
+                steps=state.steps + 1,
+                done=taken & ~lifted & (decrement < enough + 1e-3 * slack) & (settled | state.guarded),
                 guarded=~lost & indefinite,
                 trial=jnp.where(lost, (trial + state.safe) / 2, jnp.where(taken, trial + step, trial)),
                 safe=jnp.where(taken, trial, state.safe),
@@ -206,7 +206,8 @@ class Posterior:
         zeros = _zeros_like(lambda: (system.sums(self.tether), system.project(self.tether)))
         blank = Mode(guess, guess, infinite, *zeros, infinite, infinite)
         state = _Iterate(jnp.array(0), ~(enough > 0), no, guess, safe, infinite, blank)
-        return jax.lax.while_loop(lambda s: ~s.done & (s.count < _MAX_STEPS), iterate, state).mode
+        state = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), iterate, state)
+        return state.mode._replace(decrement=jnp.where(state.done, state.mode.decrement, jnp.nan))
 
     def _expansion_sums(self, family: Family, logs: Array, unknowns: Array, factor: Factor) -> "_Sums":
         eta, variances, own = self.eta(unknowns), factor.variances(self.system), range(len(logs))
@@ -232,6 +233,7 @@ class Posterior:
             df=-variances @ bend,
             information=jnp.sum(jnp.abs(bend)),
             tethered=variances @ self.tether,
+            faint=jnp.sum(1.0 * (jnp.abs(bend) < 2 * self.tether)),
         )
 
     def expand(self, family: Family, logs: Array, value: Array, mode: Mode) -> "Expansion":
@@ -266,6 +268,7 @@ class Posterior:
             tilt=tilt,
             scale=sums.information / (self.rows.design.mean_weight * self.rows.design.n),
             tethered=sums.tethered,
+            faint=sums.faint,
         )
 
     def design(self, weights: Array) -> Design:
@@ -276,7 +279,7 @@ class Posterior:
 
 
 class _Iterate(NamedTuple):
-    count: Array
+    steps: Array
     done: Array
     guarded: Array
     trial: Array
@@ -294,6 +297,7 @@ class _Sums(NamedTuple):
     df: Array
     information: Array
     tethered: Array
+    faint: Array
 
 
 class Expansion(NamedTuple):
@@ -305,3 +309,4 @@ class Expansion(NamedTuple):
     tilt: Array  # the gradient of the log-determinant in the unknowns
     scale: Array  # the information at weight 1
     tethered: Array  # the df that the tether takes, which is next to none unless the data are separated
+    faint: Array  # the number of rows that weigh less than their tether

@@ -35,7 +35,7 @@ def _quantile(share: Array, *given: Any) -> Array:
     (family, eta, sd, weight, _), fixed = stop_gradient(given), stop_gradient(given)
     spacing = family.spacing(weight)
 
-    def y_at(place: Array) -> Array:
+    def y_at(place: Any) -> Array:
         y = family.mean(eta + (sd + 0.1) * jnp.sinh(place))
         return y if spacing is None else jnp.round(y / spacing) * spacing
 

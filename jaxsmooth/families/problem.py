@@ -79,9 +79,9 @@ class LaplaceProblem(Scorable):
     @property
     def matrix_size(self) -> int:
         """The entries that one factorisation takes, of a curve or of each in a batch."""
-        base, rows = self.base, self.design.weights.shape[-1]
-        if not isinstance(base, BasisProblem):
-            return 8 * rows
+        base = self.base
+        if not isinstance(self.base, BasisProblem):
+            return 8 * self.design.weights.shape[-1]
         own = jax.tree.leaves(base.sums if hasattr(base, "sums") else base.spectrum.directions)
         return 2 * sum(math.prod(leaf.shape[self.status.ndim :]) for leaf in own)
 
@@ -199,7 +199,7 @@ class LaplaceProblem(Scorable):
 
 @pytree
 class _Flat(LaplaceProblem):
-    value_shape = (0,)  # type: ignore[assignment]
+    value_shape = (0,)
 
     @property
     def system(self) -> System:
@@ -291,9 +291,9 @@ def _likelihood(batches: tuple, value: Array) -> tuple[Any, Any]:
         return _totals(batches, value)[2:]
     # A search gets its derivatives from the expansion that the minimum has already.
     fixed, count = stop_gradient(value), value.size
-    found = _minimize(stop_gradient(batches), fixed)
+    point = _minimize(stop_gradient(batches), fixed).point
     constant = total(
         batches, map_pool(lambda curve: _gaussian_constant(curve) + curve.reml_constant, batches)
     )
     change = jnp.log(jnp.where((fixed > 0) & (fixed < jnp.inf), value / fixed, 1)).ravel()
-    return found.score - constant, (found.slope[:count] + found.hessian[:count, :count] @ change / 2) @ change
+    return point.score - constant, (point.slope[:count] + point.hessian[:count, :count] @ change / 2) @ change

@@ -145,4 +145,4 @@ _OWN = {getattr(bands, own.__name__): own for own in (predict, standard_error, n
 def on_scale(problem: LaplaceProblem, value: Array, kept: Any, offset: Array, *rest: Any) -> Any:
     """The stand-in for a function of `bands`. That function and the scale follow its own arguments."""
     *arguments, function, scale = rest
-    return jax.tree.map(jnp.asarray, _OWN[function](Asked(problem, value, kept, offset, scale), *arguments))  # type: ignore[operator]
+    return jax.tree.map(jnp.asarray, _OWN[function](Asked(problem, value, kept, offset, scale), *arguments))

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +15,8 @@ from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.inference.bands import Spread
 from jaxsmooth.seam.scoring import ESTIMATED, Totals
 from jaxsmooth.search import criteria
+
+_SPIKE = 8.0  # a little more than a spike at a single event gains
 
 
 class Statistics(NamedTuple):
@@ -68,13 +71,20 @@ def test_against_constant(problem: LaplaceProblem, value: Array, excess: Array) 
     """
     posterior, family, unknowns = problem.posterior, problem.fitted_family, problem.solved.unknowns
     system, eta, flat = posterior.system, posterior.eta(unknowns), problem.flat()
-    # With a few events, the fit's own weights collapse, and would make a spike look cheap.
-    factor = system.factor(value, system.sums(flat.working_rows()[0]))
+
+    def log_det(weights: Array) -> Array:
+        factor = system.factor(value, system.sums(weights))
+        return factor.log_det() - factor.free_log_det()
+
+    # With a few events the fit's own weights collapse, and would make a spike look cheap. The constant's
+    # do not, but they overcharge for the tiny λ of a separated fit.
+    own, at_flat = jax.lax.map(log_det, jnp.stack([problem.working_rows()[0], flat.working_rows()[0]]))
+    cost = jnp.maximum(jnp.minimum(at_flat, own + _SPIKE), 0)
     gains = posterior.rows.each(family.log_density, eta) - flat.rows.each(
         flat.fitted_family.log_density, flat.eta()
     )
     gain = (2 * jnp.sum(gains) - system.penalty(value, unknowns)) / excess
-    statistic = jnp.maximum(gain - jnp.maximum(factor.log_det() - factor.free_log_det(), 0), 0)
+    statistic = jnp.maximum(gain - cost, 0)
 
     count = value.size
     shares = np.array([math.comb(count, k) / 2**count for k in range(count + 1)])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,16 +11,17 @@ from jax.lax import stop_gradient
 from jaxsmooth.core.pooling import map_pool, pool
 from jaxsmooth.core.read import map_curves
 from jaxsmooth.core.tuning import Tuning, assessed, choose, first_cause
+from jaxsmooth.families.marginal import Reached
 from jaxsmooth.families.problem import LaplacePool, LaplaceProblem, Solved, solve
 from jaxsmooth.seam.scoring import block_size, search_work
 from jaxsmooth.search import Choice, Newton, Scan, Search
 from jaxsmooth.search.criteria import Criterion
 from jaxsmooth.search.target import Given
-from jaxsmooth.status import FIRST_FAILURE, Status, flag, worst
+from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.programs import compiled
 from jaxsmooth.trees import with_axes
 
-Batches = tuple[LaplaceProblem, ...]
+Batches = tuple[Any, ...]  # of Laplace problems
 _TETHERED = 1e-3  # df. A direction in which the data are separated gives about 0.04, and others 1e-10
 
 
@@ -66,11 +68,12 @@ def _tune_pool(batches: Batches, search: Search, criterion: Criterion) -> tuple:
         else:
             common = choose(*pool(batches, search, LaplacePool), criterion)
         found, solved = solve(batches, common.value)
-    status = worst(common.status, flag(~found.converged, Status.NOT_CONVERGED))
+    failed = flag(~jnp.isfinite(found.point.score), Status.NO_MODE)
+    status = first_cause(common.status, worst(failed, flag(~found.converged, Status.NOT_CONVERGED)))
 
-    def finish(curve: LaplaceProblem, solved: Solved, tethered: Array, value: Array, status: Array) -> Choice:
-        status = first_cause(status, flag(tethered > _TETHERED, Status.SEPARATED))
-        status = worst(status, flag(~jnp.isfinite(tethered) & (status < FIRST_FAILURE), Status.NO_MODE))
+    def finish(curve: LaplaceProblem, solved: Solved, mode: Reached, value: Array, status: Array) -> Choice:
+        is_separated = (mode.tethered > _TETHERED) | ((status == Status.NOT_CONVERGED) & (mode.faint > 0))
+        status = worst(status, flag(is_separated, Status.SEPARATED))
         misfits = (
             replace(curve.frozen(), solved=stop_gradient(solved)).misfits() if search.by_criterion else None
         )
@@ -85,5 +88,5 @@ def _tune_pool(batches: Batches, search: Search, criterion: Criterion) -> tuple:
         )
         return own._replace(at_bound=at_bound, path=path)
 
-    choices = map_pool(finish, batches, solved, found.tethered, common=(common.value, status))
+    choices = map_pool(finish, batches, solved, found.point.modes, common=(common.value, status))
     return tuple(zip(solved, map(of_batch, batches, choices), strict=True))

@@ -81,7 +81,7 @@ class FamilyFit(Fit):
         return self._read_solved(statistics.statistics_of)
 
     @property
-    def _spread(self) -> Spread:  # type: ignore[override]
+    def _spread(self) -> Spread:
         return self._statistics.spread
 
     def _times_phi(self, values: Array) -> Array:
@@ -103,7 +103,7 @@ class FamilyFit(Fit):
         return self._statistics.dispersion
 
     @property
-    def deviance(self) -> Array:  # type: ignore[override]
+    def deviance(self) -> Array:
         """Twice the log-likelihood that the fit loses beside a perfect one. For the gamma, at φ = 1."""
         return self._statistics.deviance
 
@@ -113,7 +113,7 @@ class FamilyFit(Fit):
         return self._statistics.aic
 
     @lazy
-    def reml(self) -> Array:  # type: ignore[override]
+    def reml(self) -> Array:
         """−2 × the Laplace approximation to the log marginal likelihood."""
         return self._read_solved(statistics.marginal_score)
 
@@ -132,16 +132,16 @@ class FamilyFit(Fit):
         return self._test[1]
 
     @lazy
-    def fitted(self) -> Array:  # type: ignore[override]
+    def fitted(self) -> Array:
         """The mean of each row, with its offset, in the caller's row order."""
         return self.layout.restore(self._read_solved(_mean))
 
     @lazy
-    def coef(self) -> Array:  # type: ignore[override]
+    def coef(self) -> Array:
         return self._read_solved(_coef)
 
     @lazy
-    def _term_dfs(self) -> Array:  # type: ignore[override]
+    def _term_dfs(self) -> Array:
         return self._linear._term_dfs
 
     cv, gcv, aicc = (_gaussian_only(name, "Compare fits by `aic`.") for name in ("cv", "gcv", "aicc"))
@@ -177,7 +177,7 @@ class _Asked(FamilyFit):
     offset: Any
     scale: str = static()
 
-    _statistics = property(lambda self: self.whole._statistics)  # type: ignore[assignment]
+    _statistics = property(lambda self: self.whole._statistics)
 
     def _asked(self, exclude: Any = None, scale: str = "response", offset: Any = None) -> FamilyFit:
         """Its own methods pass their defaults, which must not undo those options."""

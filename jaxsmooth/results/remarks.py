@@ -32,6 +32,7 @@ def _dispersion(fit: Any) -> list[str]:
         return []
     spare, excess = np.asarray(fit.n) - np.asarray(fit.df), np.asarray(fit._statistics.excess)
     over = excess > np.maximum(1.2, 1 + 3 * np.sqrt(2 / spare))
+    over &= np.asarray(fit.converged)
     under = (
         (np.maximum(fit.dispersion, fit.deviance / spare) < 0.1)
         & (spare > 10)

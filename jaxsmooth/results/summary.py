@@ -136,7 +136,7 @@ def summarize(fit: Fit) -> Summary:
     estimates, total = linear._estimates
     model, n = problem.model, int(fit.n)
     with np.errstate(all="ignore"):  # a perfect fit has σ̂ = 0
-        *tables, variances = _tables(
+        coefficients, factors, smooths, variances = _tables(
             linear, Tests(estimates, np.array(model.random, bool), problem._estimated)
         )
         r2 = float(1 - _unexplained(fit, spread.rss, total))
@@ -161,7 +161,9 @@ def summarize(fit: Fit) -> Summary:
             f"Rows with the same x and series were averaged, to {means:,}. For subjects, give AR1 `by`."
         )
     title = str(fit.labels) or "Additive fit"
-    return Summary(*tables, variances, r2, adjusted, aic, n, left_out, title, lines + notes(fit))
+    return Summary(
+        coefficients, factors, smooths, variances, r2, adjusted, aic, n, left_out, title, lines + notes(fit)
+    )
 
 
 def _tables(fit: Fit, tests: Tests) -> tuple[Any, Any, Any, Any]:
