@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
-from scipy.special import expit, gammaln
+from scipy.special import expit
 
 
 def terms(family, y, eta, w):
     """The log-density, its slope, and the observed and the expected information."""
     name, mean = type(family).__name__, np.exp(eta)
     if name == "Poisson":
-        return w * (y * eta - mean - gammaln(y + 1)), w * (y - mean), w * mean, w * mean
+        return stats.poisson.logpmf(np.rint(w * y), w * mean), w * (y - mean), w * mean, w * mean
     if name == "Binomial":
         p = expit(eta)
         return stats.binom.logpmf(np.rint(w * y), w, p), w * (y - p), w * p * (1 - p), w * p * (1 - p)

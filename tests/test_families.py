@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import jaxsmooth as js
-from jaxsmooth.support.special import log_rising, stirling
+from jaxsmooth.support.special import beta_chance, gamma_chance, log_rising, stirling
 
 RNG = np.random.default_rng(0)
 X, W = RNG.uniform(size=150), RNG.integers(1, 6, 150) * 1.0
@@ -105,6 +105,7 @@ def test_a_batch_tunes_each_curve_and_hopeless_ones_leave_the_rest_alone():
         assert_allclose(1 / fits.family.theta[i], 1 / alone.family.theta, atol=1e-5)
     assert fits.p_value[2] < 1e-8 < 0.05 < fits.p_value[1]
     assert fits.p_value[0] == 1
+    assert_allclose(fits[np.array([30, 2])].family.theta, np.asarray(fits.family.theta)[[30, 2]])
 
 
 def test_the_test_against_a_constant_keeps_its_level_and_finds_a_bump():
@@ -159,6 +160,7 @@ def test_order_gaps_units_and_exposure_change_nothing():
     y, offset, rng = Y["poisson"] * W, OFFSET + np.log(W), np.random.default_rng(5)
     fit = js.fit(X, y, family="poisson", offset=offset)
     assert_allclose(js.fit(X, y / W, family="poisson", **OPTIONS).fitted * W, fit.fitted, rtol=1e-5)
+    assert_allclose(js.fit(X, y / W, family="poisson", **OPTIONS).aic, fit.aic, rtol=1e-6)
     order, more = rng.permutation(153), [[0.5, 0.2, np.nan], [np.nan, 90, 90], [0, np.nan, 0]]
     x, y, offset = (
         np.append(*pair)[order] for pair in zip((1.7e9 + 1e6 * X, y, offset + 30), more, strict=True)
@@ -243,6 +245,21 @@ def test_the_log_gamma_terms_keep_their_digits():
     assert_allclose(log_rising(1e9, jnp.array(30.0)), np.log1p(np.arange(30) / 1e9).sum(), rtol=1e-7)
     expected = special.gammaln(a) - (a - 0.5) * np.log(a) + a - np.log(2 * np.pi) / 2
     assert_allclose(stirling(a), expected, atol=1e-11)
+
+
+def test_the_distribution_functions_stay_right_at_large_shapes():
+    a, b, share = (
+        own.ravel() for own in np.meshgrid([3, 100, 1e4, 1e10], [2, 100, 1e7], [1e-4, 0.2, 0.5, 0.99])
+    )
+    assert_allclose(gamma_chance(a, stats.gamma.ppf(share, a)), share, atol=2e-5)
+    a = np.minimum(a, 1e7)
+    assert_allclose(beta_chance(a, b, stats.beta.ppf(share, a, b)), share, atol=2e-5)
+
+
+def test_a_spline_does_not_interpolate_skewed_data():
+    for seed in range(4):
+        y = np.random.default_rng(seed).gamma(0.15, np.exp(ETA) / 0.15)
+        assert js.fit(X, y, family="gamma", weights=np.ones(150), offset=OFFSET).df < 10
 
 
 def spoilt(name, value):

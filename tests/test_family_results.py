@@ -83,17 +83,22 @@ def test_a_plot_shows_the_data_at_offset_zero():
     ax = fit_of("poisson").plot()
     assert_allclose(ax.lines[1].get_ydata(), Y["poisson"] / np.exp(OFFSET))
     assert ax.get_ylabel() == "y, at offset 0"
+    fit = js.fit(X, Y["poisson"], family="poisson", **OPTIONS)
+    values, scores = fit.plot_criterion().lines[0].get_data()
+    assert abs(np.log(values[np.argmin(scores)] / fit.smoother.lam)) < 1
     plt.close("all")
 
 
 def test_compare_takes_families_whose_likelihoods_compare():
     y = Y["negative_binomial"]
-    fits = [js.fit(X, y, SPLINE, family=name, **OPTIONS) for name in ("poisson", "negative_binomial")]
+    fits = [js.fit(X, y, SPLINE, family=name, offset=OFFSET) for name in ("poisson", "negative_binomial")]
     table = js.compare(fits)
     assert table.columns.tolist() == ["df", "deviance", "dispersion", "aic"]
     assert table.aic.idxmin().startswith("NegativeBinomial")
     with pytest.raises(ValueError, match="a probability and others a density"):
-        js.compare([fits[0], js.fit(X, y, SPLINE, weights=W)])
+        js.compare([fits[0], js.fit(X, y, SPLINE)])
+    with pytest.raises(ValueError, match="A weight means something else"):
+        js.compare([js.fit(X, y, SPLINE, family=fit.family, **OPTIONS) for fit in fits])
 
 
 def test_a_formula_with_many_subjects_and_a_level_of_zeros():

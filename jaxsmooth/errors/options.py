@@ -9,7 +9,7 @@ from jaxsmooth.errors.default import Default
 from jaxsmooth.errors.families import DefaultUnderFamily, UnderFamily
 from jaxsmooth.errors.model import ErrorModel, Independent
 from jaxsmooth.errors.robust import Robust
-from jaxsmooth.families.dispersion import has_information
+from jaxsmooth.families.dispersion import has_fixed_variance
 from jaxsmooth.families.family import Family
 from jaxsmooth.families.standard import FAMILIES
 from jaxsmooth.seam import Smoother
@@ -46,7 +46,7 @@ def read_errors(errors: Any, family: Any, offset: Any, smoother: Smoother, untou
                 f"A `family` describes independent errors, so it cannot take {errors!r:.40}. Leave one "
                 'out. For wild counts use family="negative_binomial", and for subjects a random term.'
             )
-        is_guarded = is_default and has_information(family) and not family.parameters
+        is_guarded = is_default and has_fixed_variance(family)
         return (DefaultUnderFamily if is_guarded else UnderFamily)(family=family, offset=offset)
     if offset is not None:
         raise ValueError("`offset` needs a `family`. For Gaussian errors, subtract it from y.")

@@ -12,6 +12,7 @@ from jaxsmooth.trees import select
 _ERROR = 3e-6  # the last step is not checked, if the steps shrink fast enough to leave less than this
 _SETTLED = 1e-9  # the decrement at the last mode
 _MAX_IDLE = 8
+_JUMP = 10.0  # a start whose score is worse by more than this was a false lead
 
 
 class Point(NamedTuple):
@@ -63,7 +64,7 @@ class Descent(NamedTuple):
         """Given the point at the trial. A bound holds an entry within its margin, since some bounds move."""
         last, move = self.point, new.t - self.point.t
         tiny = (_longest(move) < 1e-3) & (new.error < 1)  # rounding hides such gains, but not their slope
-        better = self.is_jump | tiny | (new.score <= last.score + new.error + last.error)
+        better = tiny | (new.score <= last.score + new.error + last.error + _JUMP * self.is_jump)
         better = (better & jnp.isfinite(new.score)) | ~jnp.isfinite(last.score)
         point, radius = select(better, new, last), next_radius(self.radius, move, better)
         correction = jnp.where(better & ~self.is_jump, _secant(self.correction, last, new), 0)

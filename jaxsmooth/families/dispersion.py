@@ -16,11 +16,16 @@ def has_information(family: Family) -> bool:
     return type(family).information is not Family.information
 
 
+def has_fixed_variance(family: Family) -> bool:
+    """Whether its mean alone gives the variance, which the rows may then contradict."""
+    return has_information(family) and not family.parameters
+
+
 def noise_of(family: Family, weights: Array, residuals: Array) -> Noise:
     """That of a working problem."""
     if family.phi is not None:
         return ESTIMATED
-    if not has_information(family):  # Pearson's residuals need the variance
+    if not has_fixed_variance(family):
         return Noise(known=True)
     total = jnp.sum(weights)
     moment = jnp.sum((weights * residuals) ** 2) / total

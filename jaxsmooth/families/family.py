@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.support.checks import require_name
+from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.text import as_call
 from jaxsmooth.trees import declared, pytree, traced
 
@@ -33,7 +34,7 @@ class Family(ABC):
     """
 
     link: ClassVar[str] = "log"
-    valid: ClassVar[str] = "The family's density must be positive there."
+    valid: ClassVar[str] = "It lies outside the range of the family's mean. Correct it, or set it to NaN."
 
     def __init_subclass__(cls) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
@@ -60,8 +61,16 @@ class Family(ABC):
         return None
 
     def deviance(self, y: Array, eta: Array, weight: Array) -> Array:
-        """By default, twice the log-density that the fit loses beside one whose mean is y."""
-        best = jnp.nan_to_num(self.predictor(y), posinf=36, neginf=-36)
+        """Twice the log-density that the row loses beside its own best η. By default that is sought."""
+
+        def climb(_: int, best: Array) -> Array:
+            value, slope, bend = slopes(lambda eta: self.kernel(y, eta, weight), best, 2)
+            trial = best + jnp.clip(slope / jnp.abs(bend), -1, 1)
+            return jnp.where(self.kernel(y, trial, weight) > value, trial, best)
+
+        own = jnp.nan_to_num(self.predictor(y), posinf=36, neginf=-36)
+        start = jnp.where(self.kernel(y, own, weight) > self.kernel(y, eta, weight), own, eta)
+        best = jax.lax.stop_gradient(jax.lax.fori_loop(0, 16, climb, start))
         return 2 * (self.kernel(y, best, weight) - self.kernel(y, eta, weight))
 
     def cdf(self, y: Array, eta: Array, weight: Array) -> Array | None:
@@ -73,8 +82,9 @@ class Family(ABC):
         return None
 
     def admits(self, y: Any) -> Any:
-        """Where y is valid, for NumPy and JAX arrays alike."""
-        return y == y
+        """Where y is valid, for NumPy and JAX arrays alike. By default, where the link takes it."""
+        eta = self.predictor(jnp.asarray(y))
+        return jnp.isfinite(eta) if self.spacing(jnp.ones(())) is None else ~jnp.isnan(eta)
 
     def kernel(self, y: Array, eta: Array, weight: Array) -> Array:
         """The log-density without any terms that are free of η, which speeds the inner iteration."""

@@ -12,6 +12,7 @@ from jaxsmooth.engines.bases.pieces import ROW_WIDTH
 from jaxsmooth.engines.systems.system import Factor, System
 from jaxsmooth.families.family import Family
 from jaxsmooth.seam import Design
+from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.loops import chunk_length, fold_chunks, only_if
 from jaxsmooth.support.numerics import ratio
 
@@ -41,14 +42,6 @@ class Mode(NamedTuple):
 
 def _zeros_like(function: Callable[[], T]) -> T:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), jax.eval_shape(function))
-
-
-def slopes(function: Callable[[Array], Any], eta: Array, order: int) -> list:
-    """A function of each row on its own, and its derivatives up to that order."""
-    if order == 0:
-        return [function(eta)]
-    lower, higher = jax.jvp(lambda eta: slopes(function, eta, order - 1), (eta,), (jnp.ones_like(eta),))
-    return [*lower, higher[-1]]
 
 
 def level_of(family: Family, y: Array, weights: Array, offset: Array) -> Array:

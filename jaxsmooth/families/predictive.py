@@ -13,9 +13,9 @@ from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.search.implicit import follow_root
 
 # Equal steps, which resolve a distribution that is narrow beside the error of its mean.
-_NODES = np.linspace(-4, 4, 17)
+_NODES = np.linspace(-3.6, 3.6, 13)
 _SHARES = np.exp(-(_NODES**2) / 2) / np.sum(np.exp(-(_NODES**2) / 2))
-_REACH, _MAX_STEPS = 12.0, 48
+_REACH, _MAX_STEPS = 8.0, 36
 
 
 def _chance(y: Array, family: Family, eta: Array, sd: Array, weight: Array, excess: Array) -> Array:
@@ -32,7 +32,7 @@ def _chance(y: Array, family: Family, eta: Array, sd: Array, weight: Array, exce
 
 def _quantile(share: Array, *given: Any) -> Array:
     """The least y whose chance reaches the share, by bisection on the scale of the link."""
-    (family, eta, sd, weight, _), fixed = stop_gradient(given), stop_gradient(given)
+    family, eta, sd, weight, _ = fixed = stop_gradient(given)
     spacing = family.spacing(weight)
 
     def y_at(place: Any) -> Array:
@@ -42,17 +42,16 @@ def _quantile(share: Array, *given: Any) -> Array:
     def halve(state: tuple) -> tuple:
         count, low, high = state
         middle = (low + high) / 2
-        reached = (_chance(y_at(middle), *fixed) >= stop_gradient(share)) | jnp.isinf(y_at(middle))
+        y = y_at(middle)
+        reached = (_chance(jnp.minimum(y, 1e30), *fixed) >= stop_gradient(share)) | jnp.isinf(y)
         return count + 1, jnp.where(reached, low, middle), jnp.where(reached, middle, high)
 
     def is_wide(state: tuple) -> Array:
         count, low, high = state
-        apart = (
-            True
-            if spacing is None
-            else (y_at(high) - y_at(low) > 1.5 * spacing) | (low == -_REACH) & (y_at(high) > y_at(low))
-        )
-        return apart & (count < _MAX_STEPS)
+        if spacing is None:
+            return count < _MAX_STEPS
+        # The lower end falls short of the share, unless it has yet to move.
+        return (y_at(high) - y_at(low) > jnp.where(low == -_REACH, 0.5, 1.5) * spacing) & (count < _MAX_STEPS)
 
     y = y_at(jax.lax.while_loop(is_wide, halve, (0, -_REACH, _REACH))[2])
     if spacing is not None:

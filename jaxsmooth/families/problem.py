@@ -192,9 +192,11 @@ class LaplaceProblem(Scorable):
     def scan_plan(self) -> ScanPlan:
         block = block_length(2 * self.design.weights.shape[-1] + self.matrix_size)
         cost = 8 * self.base.scan_plan.row_cost
-        return ScanPlan(
-            block=block, row_cost=cost, rough_df=lambda v: rough_df(self.base, v / self.start.scale)
-        )
+        return ScanPlan(block=block, row_cost=cost, rough_df=self._rough_df)
+
+    def _rough_df(self, value: Array) -> Array:
+        """That at the weights of a flat curve."""
+        return rough_df(with_y(self.base, jnp.zeros(self.y.shape)), value / self.start.scale)
 
 
 @pytree

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.engines.penalized.views import SomeTerms
-from jaxsmooth.families.posterior import slopes
 from jaxsmooth.families.predictive import quantiles
 from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.inference import bands
 from jaxsmooth.inference.bands import Deriv, Spread
+from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.numerics import ratio
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import betainc, gammainc, gammaincc
 
 from jaxsmooth.families.family import Family
 from jaxsmooth.support.numerics import ratio
-from jaxsmooth.support.special import log_factorial, log_rising, stirling, xlogx
+from jaxsmooth.support.special import beta_chance, gamma_chance, log_factorial, log_rising, stirling, xlogx
 
 _COUNTS = "A count must be 0 or more. Use NaN to leave a row out."
 
@@ -27,7 +26,7 @@ class Poisson(Family):
         return weight * (y * eta - jnp.exp(eta))
 
     def log_density(self, y: Array, eta: Array, weight: Array) -> Array:
-        return self.kernel(y, eta, weight) - weight * log_factorial(y)
+        return self.kernel(y, eta, weight) + weight * y * jnp.log(weight) - log_factorial(weight * y)
 
     def information(self, eta: Array, weight: Array) -> Array:
         return weight * jnp.exp(eta)
@@ -36,7 +35,7 @@ class Poisson(Family):
         return 2 * (weight * (xlogx(y) - y) - self.kernel(y, eta, weight))
 
     def cdf(self, y: Array, eta: Array, weight: Array) -> Array:
-        return gammaincc(jnp.maximum(weight * y + 1, 1e-12), weight * jnp.exp(eta))
+        return 1 - gamma_chance(jnp.maximum(weight * y + 1, 1e-12), weight * jnp.exp(eta))
 
     def spacing(self, weight: Array) -> Array:
         return 1 / weight
@@ -68,7 +67,7 @@ class Binomial(Family):
 
     def cdf(self, y: Array, eta: Array, weight: Array) -> Array:
         failures, more = jnp.maximum(weight * (1 - y), 1e-12), jnp.maximum(weight * y + 1, 1e-12)
-        return jnp.where(y < 1, betainc(failures, more, jax.nn.sigmoid(-eta)), 1)
+        return jnp.where(y < 1, beta_chance(failures, more, jax.nn.sigmoid(-eta)), 1)
 
     def spacing(self, weight: Array) -> Array:
         return 1 / weight
@@ -108,7 +107,7 @@ class NegativeBinomial(Family):
     def cdf(self, y: Array, eta: Array, weight: Array) -> Array:
         mean, more = jnp.exp(eta), jnp.maximum(y + 1, 1e-12)
         theta = jnp.minimum(self.theta, 1e5 * (1 + mean))  # beyond which `betainc` loses its digits
-        return betainc(theta, more, theta / (theta + mean))
+        return beta_chance(theta, more, theta / (theta + mean))
 
     def spacing(self, weight: Array) -> Array:
         return jnp.ones_like(weight)
@@ -151,7 +150,7 @@ class Gamma(Family):
         return 2 * weight * (jnp.expm1(residuals) - residuals)
 
     def cdf(self, y: Array, eta: Array, weight: Array) -> Array:
-        return gammainc(weight / self.scale, weight / self.scale * y * jnp.exp(-eta))
+        return gamma_chance(weight / self.scale, weight / self.scale * y * jnp.exp(-eta))
 
     def guess(self, y: Array, eta: Array, weight: Array) -> dict[str, Array]:
         return {"scale": jnp.sum(self.deviance(y, eta, weight)) / jnp.sum(weight > 0)}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc
 
-from jaxsmooth.families.dispersion import has_information, noise_of
+from jaxsmooth.families.dispersion import has_fixed_variance, has_information, noise_of
 from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.inference.bands import Spread
 from jaxsmooth.seam.scoring import ESTIMATED, Totals
 from jaxsmooth.search import criteria
+from jaxsmooth.support.loops import only_if
 
 _SPIKE = 8.0  # a little more than a spike at a single event gains
 
@@ -83,11 +85,31 @@ def test_against_constant(problem: LaplaceProblem, value: Array, excess: Array) 
     gains = posterior.rows.each(family.log_density, eta) - flat.rows.each(
         flat.fitted_family.log_density, flat.eta()
     )
-    gain = (2 * jnp.sum(gains) - system.penalty(value, unknowns)) / excess
-    statistic = jnp.maximum(gain - cost, 0)
+    gain = 2 * jnp.sum(gains) - system.penalty(value, unknowns)
+    statistic = jnp.maximum(gain / excess - cost, 0)
+    if has_fixed_variance(family):
+        smoother = partial(_at_larger_lam, problem, value, gain, excess)
+        statistic = jnp.fmax(statistic, only_if(excess > 1.1, smoother, jnp.zeros(())))
 
     count = value.size
     shares = np.array([math.comb(count, k) / 2**count for k in range(count + 1)])
     freedom = jnp.maximum(problem.df_limits()[0] - 1, 0) + np.arange(count + 1)
     tails = gammaincc(jnp.maximum(freedom, 1e-9) / 2, jnp.full(count + 1, statistic / 2))
     return statistic, jnp.where(statistic > 0, shares @ tails, 1)
+
+
+def _at_larger_lam(problem: LaplaceProblem, value: Array, gain: Array, excess: Array) -> Array:
+    """Extra noise leaves λ too small. This is the best statistic at larger ones, by the mode's quadratic."""
+    system, (weights, residuals) = problem.system, problem.working_rows()
+    sums, force = system.sums(weights), system.project(weights * residuals)
+
+    def at(factor: Array) -> tuple[Array, Array]:
+        own = system.factor(factor * value, sums)
+        score = system.score(factor * value, sums, problem.solved.unknowns, force, 0 * force)
+        return score - own.log_det(), own.log_det() - own.free_log_det()
+
+    losses, costs = jax.lax.map(at, np.exp(1.5 * np.arange(20)))
+    # The wiggly fit's own residuals understate the noise, so each λ takes REML's estimate of it.
+    squares = weights @ residuals**2 + system.penalty(value, problem.solved.unknowns) + losses - losses[0]
+    excesses = jnp.maximum(squares / (problem.n - problem.df_limits()[0]), excess)
+    return jnp.max(((gain - losses + losses[0]) / excesses - costs)[1:])

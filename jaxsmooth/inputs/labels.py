@@ -62,8 +62,12 @@ class Labels:
     def of_columns(self, columns: Any) -> "Labels":
         return Labels(tuple(self.variable(j) for j in np.ravel(columns)), self.y) if self.x else self
 
-    def of_curve(self, index: int) -> "Labels":
-        return dataclasses.replace(self, y=self.y[index : index + 1]) if len(self.y) > 1 else self
+    def of_curves(self, index: Any) -> "Labels":
+        return (
+            dataclasses.replace(self, y=tuple(self.y[j] for j in np.ravel(index)))
+            if len(self.y) > 1
+            else self
+        )
 
     def agree(self, other: "Labels") -> bool:
         """Whether the columns of x are of the same kinds and, where both have names, in the same order."""

@@ -167,6 +167,18 @@ class FamilyFit(Fit):
     def _shown(self) -> tuple[np.ndarray, str]:
         return self._asked()._shown
 
+    def _plotted_band(self, x_new: Any, deriv: int, level: float, kind: str) -> tuple:
+        """A prediction is for the median weight and offset, and is moved to offset 0 like the data."""
+        if kind != "prediction":
+            return self._with_band(x_new, deriv, level, kind)
+        weights, family = np.asarray(self.problem.design.weights), self.family
+        offset = (
+            0.0 if self.problem.offset is None else np.median(np.asarray(self.problem.offset)[weights > 0])
+        )
+        weight = np.quantile(weights[weights > 0], 0.5, method="lower")
+        found = replace(self._asked(), offset=offset)._with_band(x_new, deriv, level, kind, weights=weight)  # type: ignore[call-arg]
+        return tuple(family.mean(family.predictor(np.array(found)) - offset))
+
 
 @pytree
 class _Asked(FamilyFit):

@@ -298,17 +298,21 @@ class Fit(Predictions, Views):
         self._require_single("to_scipy")
         return on_own_side(lambda problem: problem.curve(self.choice.value).to_scipy(), self.problem)
 
-    def __getitem__(self, index: int | str) -> "Fit":
-        """One curve of a batch, by its place along the first axis or by the name of its column."""
+    def __getitem__(self, index: Any) -> "Fit":
+        """A curve of a batch, by its place or its column's name. A slice, places or a mask gives a batch."""
         if not self.status.ndim:
             raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
-        index = self.labels.find(index) if isinstance(index, str) else range(len(self.status))[index]
+        index = self.labels.find(index) if isinstance(index, str) else np.arange(len(self.status))[index]
+        if np.ndim(index) > 1 or not np.size(index):
+            raise IndexError(
+                "That picks no row of curves. Give a place, a slice, a list of places or a mask."
+            )
 
         def pick(leaf: Array) -> Array:
-            return leaf[index if len(leaf) > 1 else 0]
+            return leaf[index] if len(leaf) == len(self.status) else leaf if np.ndim(index) else leaf[0]
 
-        labels = self.labels.of_curve(index) if self.status.ndim == 1 else self.labels
-        return replace(jax.tree.map(pick, self), labels=labels)
+        found = jax.tree.map(pick, self)
+        return replace(found, labels=self.labels.of_curves(index) if self.status.ndim == 1 else self.labels)
 
     def __repr__(self) -> str:
         return summary(self)

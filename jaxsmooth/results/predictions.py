@@ -143,9 +143,12 @@ class Predictions:
         known = self.problem.noise.known and self.family is None and kind == "prediction"
         weights = read_new_weights(weights, sigma, known, shape, len(points))
         options = (kind, *self._band_options(deriv, noise))
-        return self._at(
-            bands.band, x_new, deriv, weights, level, options=options, own=(self._required_spread(),)
-        )
+        passes = 4096 if kind == "prediction" and self.family is not None else 1  # for its quantiles
+        own = (self._required_spread(),)
+        return self._at(bands.band, x_new, deriv, weights, level, options=options, own=own, passes=passes)
+
+    def _plotted_band(self: Any, x_new: Any, deriv: int, level: float, kind: str) -> tuple:
+        return self._with_band(x_new, deriv, level, kind)
 
     def draws(
         self: Any,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmooth.families.posterior import slopes
+from jaxsmooth.families.standard import Gamma
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
 from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.inputs.labels import Labels
@@ -13,6 +13,7 @@ from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.terms import gap_of
 from jaxsmooth.status import Status
 from jaxsmooth.support.checks import require_name
+from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.optional import load
 
 _RESULTS = ("estimate", "se", "lower", "upper")
@@ -176,6 +177,12 @@ def _compare_families(names: Iterable, fits: list[Any]) -> Any:
         raise ValueError(
             "Some of these fits give y a probability and others a density, so their likelihoods do not "
             "compare. Keep counts and proportions apart from Gaussian and gamma fits."
+        )
+    is_weighted = not np.isin(fits[0].weights, (0, 1)).all()
+    if is_weighted and len({type(fit.family) for fit in fits} - {type(None), Gamma}) > 1:
+        raise ValueError(
+            "A weight means something else in each of these families, so their likelihoods do not compare. "
+            "Give counts, with any exposure as an `offset`."
         )
     rows = [
         (name, f.df, f.deviance, getattr(f, "dispersion", f.sigma2), f.aic)

@@ -20,6 +20,11 @@ from jaxsmooth.support.text import value_range
 if TYPE_CHECKING:
     from jaxsmooth.results.fit import Fit
 
+_FAMILY_SHORTFALL = (
+    "The search stopped short of a minimum. Check that any `offset` is on the link's scale, such as the log "
+    "of an exposure. With few events, give `df` or the family's parameters."
+)
+
 
 def summary(fit: "Fit") -> str:
     smoother, kind = fit.problem.smoother, type(fit.problem.smoother).__name__
@@ -91,7 +96,7 @@ def advise(fit: "Fit", status: Status) -> str:
     if message := fit.findings.advice(status):
         return message
     if status == Status.NOT_CONVERGED:
-        return fit.method.shortfall
+        return fit.method.shortfall if fit.family is None or fit.method.descent else _FAMILY_SHORTFALL
     smoother, misfits = fit.problem.smoother, fit.choice.misfits
     if status != Status.BASIS_TOO_SMALL:
         return status.message

@@ -81,3 +81,11 @@ def with_fast_value(fast: OfScalar[T], definition: OfScalar[T]) -> OfScalar[T]:
         return value, jax.tree.map(lambda leaf: leaf * tangents[0], slope)
 
     return call
+
+
+def slopes(function: Callable[[Array], Any], x: Array, order: int) -> list:
+    """A function of each entry on its own, and its derivatives up to that order."""
+    if order == 0:
+        return [function(x)]
+    lower, higher = jax.jvp(lambda x: slopes(function, x, order - 1), (x,), (jnp.ones_like(x),))
+    return [*lower, higher[-1]]

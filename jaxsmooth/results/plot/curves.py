@@ -77,7 +77,7 @@ def estimates(fit: Fit, x: np.ndarray, options: Options) -> list[np.ndarray]:
     """The curve and any band, in NumPy, since Matplotlib would iterate in JAX."""
     plain, (deriv, level, kind, *_) = fit.in_days, options
     banded = kind is not None and np.isfinite(fit.sigma2)
-    curves = plain._with_band(x, deriv, level, str(kind)) if banded else (plain.predict(x, deriv),)
+    curves = plain._plotted_band(x, deriv, level, str(kind)) if banded else (plain.predict(x, deriv),)
     return list(map(np.asarray, curves))
 
 
@@ -100,6 +100,7 @@ def draw_curve(fit: Fit, ax: Any, options: Options, name: Any = None, index: int
     along = on_axis(ax.xaxis, grid, fit.labels)
     label = f"{type(fit._own_smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
     band_label = f"{100 * level:g}% {kind} band" if name is None else ""
+    band_label += ", for a typical row" * (name is None and kind == "prediction" and fit.family is not None)
     line = draw_line(ax, along, estimates(fit, grid, options), options.line(index, label=label), band_label)
     if deriv != 0:
         ax.axhline(0, color="0.5", linewidth=0.8, zorder=0)
