@@ -91,7 +91,7 @@ def test_grid_df_and_descent_choose_theta_anew_at_each_lam():
 def test_a_batch_tunes_each_curve_and_hopeless_ones_leave_the_rest_alone():
     rng, options = np.random.default_rng(1), OPTIONS | {"family": "negative_binomial"}
     curves = laplace.draw(rng, "negative_binomial", rng.uniform(size=(70, 1)) * ETA[None], W)
-    curves[0], curves[1], curves[2] = 0, np.arange(150) == np.argsort(X)[70], Y["negative_binomial"]
+    curves[0], curves[1], curves[2] = 0, np.arange(150) == np.argmin(abs(X - 0.5) + W), Y["negative_binomial"]
     with pytest.warns(
         UserWarning, match="2 of 70 curves need a look, first .0.. Some rows are fitted perfectly"
     ):

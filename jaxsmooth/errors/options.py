@@ -27,7 +27,7 @@ def read_family(family: Any) -> Family | None:
     """None stands for the Gaussian."""
     if isinstance(family, str):
         require_name(family, "family", ("gaussian", *FAMILIES))
-        return FAMILIES[family]() if family in FAMILIES else None  # type: ignore[abstract]
+        return FAMILIES[family]() if family in FAMILIES else None
     if not isinstance(family, Family | None):
         raise TypeError(
             f'`family` must be a name such as "poisson", or an instance such as Poisson(), not {family!r}.'

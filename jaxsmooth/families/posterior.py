@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.linalg import block_diag
 
 from jaxsmooth.engines.bases.pieces import ROW_WIDTH
 from jaxsmooth.engines.systems.system import Factor, System
@@ -248,7 +249,7 @@ class Posterior:
 
         turned = jnp.pad(system.dot(system.pulls(value, solved[-1]), moves), ((0, len(logs)), (0, 0)))
         chain = jnp.hstack([jnp.eye(count), -jnp.tile(ratio(sums.growth, sums.df), (count, 1))])
-        hessian = jax.scipy.linalg.block_diag(jnp.diag(penalties + tilted[:count]), -2 * sums.second)
+        hessian = block_diag(jnp.diag(penalties + tilted[:count]), -2 * sums.second)
         hessian += chain.T @ log_det_bend @ chain - 2 * system.dot(forces, moves) - turned - turned.T
         drift = system.dot(tilt, mode.step)
         total = self.start.constant + (mode.total if sums.total is None else sums.total)

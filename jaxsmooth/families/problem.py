@@ -145,7 +145,9 @@ class LaplaceProblem(Scorable):
         return self.system.curve(self.solved.unknowns) or self.working().curve(value)
 
     def misfits(self) -> Array | None:
-        return self.system.misfits(self.solved.unknowns, *self.working_rows(), self._held_offset)
+        """They are scaled down, since skewed residuals give them a longer tail than the normal's."""
+        scores = self.system.misfits(self.solved.unknowns, *self.working_rows(), self._held_offset)
+        return None if scores is None else 0.75 * scores
 
     def with_family_held(self) -> Self:
         none = self.solved.logs[..., :0]
