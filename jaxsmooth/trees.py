@@ -110,3 +110,8 @@ def select(condition: Array, chosen: T, other: T) -> T:
         return jnp.where(jnp.expand_dims(condition, range(condition.ndim, jnp.ndim(one))), one, other)
 
     return jax.tree.map(pick, chosen, other)
+
+
+def zeros_like(function: Callable[[], T]) -> T:
+    """Of its result, which is not computed."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), jax.eval_shape(function))

@@ -583,6 +583,7 @@ def test_a_spline_under_shared_errors_agrees_with_its_gaussian_process(count, pl
         ("poisson", "spline", 400),
         ("negative_binomial", "batch", 192),
         ("gamma", "parts", 9000),
+        ("poisson", "bins", 66_000),
         ("binomial", "accelerated", 192),
         ("poisson", "haste", 192),
     ],

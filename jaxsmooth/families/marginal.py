@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxsmooth.core.pooling import gather, map_pool, total
 from jaxsmooth.families.descent import Descent, Point
+from jaxsmooth.families.posterior import Posterior
 from jaxsmooth.search import Path
 from jaxsmooth.search.base import ranked, scan_lines
 from jaxsmooth.status import FIRST_FAILURE
@@ -52,6 +53,7 @@ class _State(NamedTuple):
     rival: Array  # the start of another dip, or NaN
     starts: Array
     best: Descent
+    on_bins: Array  # whether it is still at work on the rows that stand in for long data
     path: Path
 
 
@@ -102,6 +104,7 @@ class _Search:
         self.is_lam = np.arange(self.count + len(batches[0].family._open)) < self.count
         self.margins = jnp.asarray(1.0 * self.is_lam)
         self.lines = np.ones((1, 1), bool) if self.count == 1 else scan_lines(self.count)
+        self.has_bins = any(batch.start.bins is not None for batch in batches)
         self.points = 14 if self.count == 1 else 8  # in a scan
 
     def span(self, point: Point) -> Array:
@@ -140,6 +143,7 @@ class _Search:
             rival=t * jnp.nan,
             starts=jnp.array(0),
             best=descent,
+            on_bins=jnp.array(self.has_bins),
             path=Path(jnp.zeros((_PATH_SIZE, *self.shape)), jnp.zeros(_PATH_SIZE)),
         )
 
@@ -150,7 +154,16 @@ class _Search:
         places = jnp.where(self.lines[:, None], self._grid(last)[None], t[None, None, : self.count])
         # The flatter the score, the nearer to its mode must its slope be taken.
         enough = jnp.clip(10 * state.descent.gain**2, 1e-9, 0.05)
-        common = value, t[self.count :], t - last.t, state.steps == 0, enough, places, state.lines
+        common = (
+            value,
+            t[self.count :],
+            t - last.t,
+            state.steps == 0,
+            state.on_bins,
+            enough,
+            places,
+            state.lines,
+        )
         found = map_pool(partial(_visit, self.is_tuning), self.batches, last.modes, common=common)
         sums, bounds, modes = zip(*found, strict=True)
         *numbers, heights = total(self.batches, sums)
@@ -197,7 +210,7 @@ class _Search:
         is_near = ~is_scanned & ~again & (descent.stride < 0.1)
         (values, scores), slot = state.path, jnp.minimum(state.steps, _PATH_SIZE - 1)
         value = jnp.exp(new.t[: self.count]).reshape(self.shape)
-        return _State(
+        state = _State(
             steps=state.steps + 1,
             done=ends & ~again,
             descent=select(again, Descent.starting(point, rival), descent),
@@ -206,7 +219,23 @@ class _Search:
             rival=jnp.where(again, jnp.nan, rival),
             starts=state.starts + ends,
             best=select(improved, descent, state.best),
+            on_bins=state.on_bins,
             path=Path(values.at[slot].set(value), scores.at[slot].set(new.score)),
+        )
+        return (
+            select(state.done & state.on_bins, self._on_all_rows(state, lines), state)
+            if self.has_bins
+            else state
+        )
+
+    def _on_all_rows(self, state: _State, lines: Array) -> _State:
+        """The search starts again from its answer, which one visit then usually confirms."""
+        no, best = jnp.array(False), state.best
+        point = best.point._replace(score=jnp.array(jnp.inf))
+        descent = Descent.starting(point, best.end(self.margins))._replace(gain=jnp.zeros(()))
+        lines &= self.is_tuning
+        return state._replace(
+            done=no, descent=descent, lines=lines, is_scanned=~jnp.any(lines), starts=jnp.array(0), on_bins=no
         )
 
 
@@ -218,8 +247,11 @@ def _bounds(curve: Any, scale: Array) -> Array:
 
 
 def _visit(is_tuning: bool, curve: Any, last: Reached, *common: Array) -> tuple:
-    value, logs, shift, is_cold, enough, places, lines = common
-    posterior, family = curve.posterior, curve.family._with_logs(logs)
+    value, logs, shift, is_cold, on_bins, enough, places, lines = common
+    posterior, family = (
+        Posterior(curve.system, curve.rows, curve.start, on_bins),
+        curve.family._with_logs(logs),
+    )
     enough = (enough + 0.01 * curve.n * is_cold * is_tuning) * (curve.status < FIRST_FAILURE)
     mode = posterior.mode(family, value, last.after(shift), last.unknowns, is_cold, enough)
     found = posterior.expand(curve.family, logs, value, mode)

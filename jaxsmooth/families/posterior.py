@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,26 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import block_diag
 
-from jaxsmooth.engines.bases.pieces import ROW_WIDTH
 from jaxsmooth.engines.systems.system import Factor, System
 from jaxsmooth.families.family import Family
+from jaxsmooth.families.rows import Rows, Start
 from jaxsmooth.seam import Design
 from jaxsmooth.support.derivatives import slopes
-from jaxsmooth.support.loops import chunk_length, fold_chunks, only_if
+from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.numerics import ratio
+from jaxsmooth.trees import zeros_like
 
 T = TypeVar("T")
 _MAX_STEPS = 100
 _ROUNDING = 1e-13  # of a sum of log-densities, beside the sum of their sizes
-
-
-class Start(NamedTuple):
-    """What a flat curve shows."""
-
-    level: Array
-    logs: Array  # of the family's open parameters
-    scale: Array  # the information at weight 1
-    constant: Array  # the log-likelihood that the search leaves out
 
 
 class Mode(NamedTuple):
@@ -41,48 +34,10 @@ class Mode(NamedTuple):
     slack: Array  # its rounding error
 
 
-def _zeros_like(function: Callable[[], T]) -> T:
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), jax.eval_shape(function))
-
-
-def level_of(family: Family, y: Array, weights: Array, offset: Array) -> Array:
-    """About the constant that fits the rows along the last axis. It is infinite if all lie at one end."""
-    shares = weights * ratio(1.0, jnp.sum(weights, axis=-1, keepdims=True))
-    middle = jnp.sum(shares * offset, axis=-1, keepdims=True)
-    shift = family.predictor(jnp.sum(shares * family.mean(offset - middle), axis=-1)) + middle[..., 0]
-    return family.predictor(jnp.sum(weights * y, axis=-1) / jnp.sum(weights, axis=-1)) - shift
-
-
-class Rows:
-    """The response, with harmless values in the rows of weight 0."""
-
-    def __init__(self, design: Design, y: Array, offset: Any) -> None:
-        self.design, self.live, self.given = design, design.weights > 0, (y, offset)
-        self.weights, self.y = jnp.where(self.live, design.weights, 1), jnp.where(self.live, y, 0.5)
-        self.offset = jnp.where(self.live, offset, 0)
-
-    def each(self, method: Callable[..., Array], eta: Array) -> Array:
-        """One of a family's functions of y, η and the weight, and 0 in those rows."""
-        return jnp.where(self.live, method(self.y, jnp.where(self.live, eta, 0), self.weights), 0)
-
-    def start(self, family: Family) -> Start:
-        level = level_of(family, self.y, self.design.weights, self.offset)
-        level = jnp.where(
-            jnp.isinf(level), 3 * jnp.sign(level) - jnp.mean(self.offset, where=self.live), level
-        )
-        eta = level + self.offset
-        guess = family.guess(self.y, eta, self.design.weights)
-        logs = jnp.log(jnp.clip(jnp.array([guess.get(name, 1.0) for name in family._open]), *family.limits))
-        filled = family._with_logs(logs)
-        kernel, varying = filled.kernel, filled._varying if family._open else filled.kernel
-        information = jnp.abs(slopes(lambda eta: self.each(kernel, eta), eta, 2)[2])
-        lacking = self.each(filled.log_density, eta) - self.each(varying, eta)
-        return Start(level, logs, jnp.sum(information) / jnp.sum(self.design.weights), jnp.sum(lacking))
-
-
 class Posterior:
-    def __init__(self, system: System, rows: Rows, start: Start) -> None:
-        self.system, self.rows, self.start, design = system, rows, start, rows.design
+    def __init__(self, system: System, rows: Rows, start: Start, on_bins: Any = False) -> None:
+        """`on_bins` says whether its sums are over the start's `bins`, if it has any."""
+        self.system, self.rows, self.start, self.on_bins, design = system, rows, start, on_bins, rows.design
         # Each row pulls faintly toward the flat curve. That moves no mean by 1e-9, but no working weight
         # can underflow, and a predictor that the data would send to infinity stops at about ±25.
         information = start.scale * design.mean_weight
@@ -91,24 +46,17 @@ class Posterior:
 
     def summed(self, function: Callable[["Posterior"], T]) -> T:
         """function(self), which gives sums over the rows."""
-        design = self.rows.design
-        if not self.system.is_light or len(design.x) <= chunk_length(len(design.x), ROW_WIDTH):
+        if not self.system.is_light:
             return function(self)
 
-        def of_part(index: Array, weights: Array) -> T:
-            x, y, offset = (
-                jax.lax.dynamic_slice_in_dim(own, index[0], len(index)) if jnp.ndim(own) else own
-                for own in (design.x, *self.rows.given)
-            )
-            rows = Rows(replace(design, x=x, weights=weights), y, offset)
-            return function(Posterior(self.system.part(x), rows, self.start))
+        def of_rows(rows: Rows) -> T:
+            return function(Posterior(self.system.part(rows.design.x), rows, self.start))
 
-        def add(total: T, *part: Array) -> T:
-            return jax.tree.map(jnp.add, total, of_part(*part))
-
-        index, size = jnp.arange(len(design.x)), chunk_length(len(design.x), ROW_WIDTH)
-        zeros = _zeros_like(lambda: of_part(index[:size], design.weights[:size]))
-        return fold_chunks(add, zeros, index, design.weights, ROW_WIDTH)
+        whole = partial(self.rows.summed, of_rows)
+        if self.start.bins is None:
+            return whole()
+        binned = partial(of_rows, self.rows.others(*self.start.bins))
+        return only_if(~self.on_bins, whole, only_if(self.on_bins, binned, zeros_like(binned)))
 
     def eta(self, unknowns: Array) -> Array:
         return self.system.evaluate(unknowns) + self.rows.offset
@@ -197,7 +145,7 @@ class Posterior:
             )
 
         no, infinite = jnp.array(False), jnp.array(jnp.inf)
-        zeros = _zeros_like(lambda: (system.sums(self.tether), system.project(self.tether)))
+        zeros = zeros_like(lambda: (system.sums(self.tether), system.project(self.tether)))
         blank = Mode(guess, guess, infinite, *zeros, infinite, infinite)
         state = _Iterate(jnp.array(0), ~(enough > 0), no, guess, safe, infinite, blank)
         state = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), iterate, state)

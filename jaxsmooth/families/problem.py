@@ -24,7 +24,8 @@ from jaxsmooth.engines.systems.system import System
 from jaxsmooth.families.dispersion import noise_of
 from jaxsmooth.families.family import Family
 from jaxsmooth.families.marginal import Minimum, minimize
-from jaxsmooth.families.posterior import Posterior, Rows, Start
+from jaxsmooth.families.posterior import Posterior
+from jaxsmooth.families.rows import Rows, Start
 from jaxsmooth.seam import Curve, Noise, Problem, ScanPlan, Scorable, Totals
 from jaxsmooth.seam.problem import with_y
 from jaxsmooth.seam.scoring import rounding_of
@@ -65,7 +66,7 @@ class LaplaceProblem(Scorable):
     def started(self) -> tuple[Start, Array]:
         """Its `start` and its status."""
         rows, family = stop_gradient(self).rows, stop_gradient(self.family)
-        start = rows.start(family)
+        start = rows.start(family, self.frozen()._system(jnp.ones(())))
         positive = jnp.array([jnp.all((own > 0) & (own < jnp.inf)) for own in jax.tree.leaves(family)], bool)
         bad = jnp.any(rows.live & ~family.admits(rows.y)) | ~jnp.isfinite(start.scale + start.level)
         own = worst(flag(bad, Status.BAD_RESPONSE), flag(~jnp.all(positive), Status.BAD_PARAMETER))
@@ -92,9 +93,12 @@ class LaplaceProblem(Scorable):
 
     @property
     def system(self) -> System:
+        return self._system(self.start.scale)
+
+    def _system(self, scale: Array) -> System:
         if isinstance(self.base, BasisProblem):
-            return BasisSystem(self.base, self.start.scale, self.has_one_design)
-        return SplineSystem(self.base, self.start.scale)
+            return BasisSystem(self.base, scale, self.has_one_design)
+        return SplineSystem(self.base, scale)
 
     @property
     def _held_offset(self) -> Any:
@@ -126,19 +130,21 @@ class LaplaceProblem(Scorable):
     def working_rows(self) -> tuple[Array, Array]:
         return self.posterior.working(self.fitted_family, self.solved.unknowns)
 
+    def _working_response(self) -> tuple[Array, Array]:
+        weights, residuals = self.working_rows()
+        y = self.system.evaluate(self.solved.unknowns) + self._held_offset + residuals
+        return weights, jnp.where(weights > 0, y, 0)
+
     def working(self) -> Problem:
         """The Gaussian problem whose fit is the curve on the link's scale, without any `offset`."""
-        weights, residuals = self.working_rows()
+        weights, y = self._working_response()
         design = self.posterior.design(weights)
-        y = jnp.where(
-            weights > 0, self.system.evaluate(self.solved.unknowns) + self._held_offset + residuals, 0
-        )
         return replace(
             with_y(self.base.reweighted(design), y),
             status=self.status,
             distinct_rows=self.distinct_rows,
             rounding=rounding_of(design.squares(y)),
-            noise=noise_of(self.fitted_family, weights, residuals),
+            noise=noise_of(self.fitted_family, *self.working_rows()),
         )
 
     def curve(self, value: Array) -> Curve:
@@ -146,7 +152,12 @@ class LaplaceProblem(Scorable):
 
     def misfits(self) -> Array | None:
         """They are scaled down, since skewed residuals give them a longer tail than the normal's."""
-        scores = self.system.misfits(self.solved.unknowns, *self.working_rows(), self._held_offset)
+        few = self.rows if self.start.bins is None else self.rows.others(*self.start.bins)
+        system, unknowns = self.system, self.solved.unknowns
+        part = system if self.start.bins is None else system.part(few.design.x)
+        weights, residuals = Posterior(part, few, self.start).working(self.fitted_family, unknowns)
+        sums, force = part.sums(weights), part.project(weights * residuals)
+        scores = system.misfits(unknowns, sums, force, *self._working_response())
         return None if scores is None else 0.75 * scores
 
     def with_family_held(self) -> Self:
@@ -156,7 +167,7 @@ class LaplaceProblem(Scorable):
 
     def flat(self) -> "LaplaceProblem":
         """The same rows, solved for a constant curve."""
-        problem = _Flat(**fields_of(self, LaplaceProblem))
+        problem = _Flat(**fields_of(self, LaplaceProblem, start=self.start._replace(bins=None)))
         return replace(problem, solved=solve((problem,), jnp.zeros(0))[1][0])
 
     # The seam.

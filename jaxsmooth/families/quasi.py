@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmooth.families.family import Family
-from jaxsmooth.families.posterior import Rows, level_of
+from jaxsmooth.families.rows import Rows, level_of
 from jaxsmooth.support.derivatives import slopes
 
 _CLEAR = 1.5  # below it, a spline's df is hardly raised. From 4 on, the spline would interpolate

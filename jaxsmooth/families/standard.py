@@ -156,4 +156,9 @@ class Gamma(Family):
         return {"scale": jnp.sum(self.deviance(y, eta, weight)) / jnp.sum(weight > 0)}
 
 
-FAMILIES = {"poisson": Poisson, "binomial": Binomial, "negative_binomial": NegativeBinomial, "gamma": Gamma}
+FAMILIES: dict[str, Any] = {
+    "poisson": Poisson,
+    "binomial": Binomial,
+    "negative_binomial": NegativeBinomial,
+    "gamma": Gamma,
+}

@@ -12,7 +12,7 @@ from jax.lax import stop_gradient
 
 from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import Basis, BasisCurve
-from jaxsmooth.engines.bases.pieces import DENSE_ROWS, Pieces, Places
+from jaxsmooth.engines.bases.pieces import DENSE_ROWS, Pieces, Places, sum_by
 from jaxsmooth.engines.penalized.joint import JointProblem, SeveralPenalties
 from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.engines.penalized.penalties import Diagonal, log_det_from, log_det_of
@@ -23,6 +23,7 @@ from jaxsmooth.seam import Design, Problem
 from jaxsmooth.support.numerics import without
 from jaxsmooth.trees import fields_of, pytree, static
 
+_NODES = 8192
 _MOST_PAIRS = 2**21  # entries in a table of the products of two basis functions
 
 
@@ -33,12 +34,28 @@ class BasisSystem(System):
         self.design, self.span = problem.design, joint.span[:, np.array(joint.model.tuned, int)]
         self.problem: JointProblem = replace(joint, span=joint.span + jnp.log(scale))
         self.is_light = isinstance(joint.basis, _Along)
+        self.pieces: Any = problem.basis if self.is_light and isinstance(problem.basis, Pieces) else None
 
     def part(self, x: Array) -> "BasisSystem":
-        part, basis = copy(self), self.problem.basis.basis  # type: ignore[attr-defined]
-        places: Any = Places(found=basis.locate(x)) if isinstance(basis, Pieces) else x
+        part = copy(self)
+        places: Any = x if self.pieces is None else Places(found=self.pieces.locate(x))
         part.problem = replace(self.problem, design=replace(self.problem.design, x=places))
         return part
+
+    def nodes(self) -> Array | None:
+        if self.pieces is None or len(self.design.x) < 8 * _NODES:
+            return None
+        left, right, _ = self.pieces.frames.T
+        return jnp.linspace(left, right, _NODES // len(left), axis=1).ravel()
+
+    def share_out(self, x: Array, columns: Array) -> Array:
+        (piece, _, t), pieces = self.pieces.locate(x), len(self.pieces.frames)
+        place = jnp.clip(t, 0, 1 - 1e-9) * (_NODES // pieces - 1)
+        below = place.astype("int32")
+        both = jnp.hstack([columns, columns * (place - below)[:, None]])
+        sums = sum_by(piece * (_NODES // pieces) + below, both, _NODES // pieces * pieces)
+        whole, upper = jnp.split(sums, 2, axis=1)
+        return whole - upper + jnp.roll(upper, 1, axis=0)
 
     def zeros(self) -> Array:
         return jnp.zeros(self.problem.basis.size)
@@ -69,14 +86,9 @@ class BasisSystem(System):
     def curve(self, unknowns: Array) -> BasisCurve:
         return self.problem.curve_of(unknowns)
 
-    def misfits(self, unknowns: Array, weights: Array, residuals: Array, offset: Any) -> Array | None:
-        return replace(
-            self.problem,
-            design=replace(self.design, weights=weights),
-            y=self.evaluate(unknowns) + offset + residuals,
-            sums=self.sums(weights),
-            response=Residuals(unknowns, self.project(weights * residuals), jnp.zeros(())),
-        ).misfits()
+    def misfits(self, unknowns: Array, sums: Any, force: Array, weights: Array, y: Array) -> Array | None:
+        design, response = replace(self.design, weights=weights), Residuals(unknowns, force, jnp.zeros(()))
+        return replace(self.problem, design=design, y=y, sums=sums, response=response).misfits()
 
 
 class _Factor(Factor):

@@ -52,6 +52,14 @@ class System(ABC):
         """Of a light system, the same on other rows. Its sums add up."""
         return self
 
+    def nodes(self) -> Array | None:
+        """If its rows are many and light, a few x that can stand in for them."""
+        return None
+
+    def share_out(self, x: Array, columns: Array) -> Array:
+        """The sums at the nodes, where each row is shared linearly between the two beside it."""
+        raise TypeError(f"{type(self).__name__} has no nodes.")
+
     @abstractmethod
     def zeros(self) -> Array:
         """The unknowns of the curve 0."""
@@ -103,6 +111,6 @@ class System(ABC):
         """If the unknowns alone give it between the rows."""
         return None
 
-    def misfits(self, unknowns: Array, weights: Array, residuals: Array, offset: Any) -> Array | None:
-        """Those of a basis, from the working weights and residuals, and any offset that x holds."""
+    def misfits(self, unknowns: Array, sums: Any, force: Array, weights: Array, y: Array) -> Array | None:
+        """Those of a basis, from the sums and the force of a working response, and from its rows."""
         return None
