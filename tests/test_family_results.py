@@ -83,6 +83,9 @@ def test_a_plot_shows_the_data_at_offset_zero():
     ax = fit_of("poisson").plot()
     assert_allclose(ax.lines[1].get_ydata(), Y["poisson"] / np.exp(OFFSET))
     assert ax.get_ylabel() == "y, at offset 0"
+    events = np.isin(np.argsort(np.argsort(X)), [40, 41, 70])
+    sparse = js.fit(X, events, SPLINE, family="poisson", weights=np.ones(150), offset=np.zeros(150))
+    assert sparse.band([1.0])[1] > 100 > sparse.plot().get_ylim()[1]
     fit = js.fit(X, Y["poisson"], family="poisson", **OPTIONS)
     values, scores = fit.plot_criterion().lines[0].get_data()
     assert abs(np.log(values[np.argmin(scores)] / fit.smoother.lam)) < 1

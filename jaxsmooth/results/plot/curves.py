@@ -101,7 +101,10 @@ def draw_curve(fit: Fit, ax: Any, options: Options, name: Any = None, index: int
     label = f"{type(fit._own_smoother).__name__}, df {fit.df:.1f}" if name is None else as_text(name)
     band_label = f"{100 * level:g}% {kind} band" if name is None else ""
     band_label += ", for a typical row" * (name is None and kind == "prediction" and fit.family is not None)
-    line = draw_line(ax, along, estimates(fit, grid, options), options.line(index, label=label), band_label)
+    curves = estimates(fit, grid, options)
+    if fit.family is not None and deriv == 0 and name is None:
+        curves = _within_view(ax, curves, np.nanmax(np.append(y, curves[0])))
+    line = draw_line(ax, along, curves, options.line(index, label=label), band_label)
     if deriv != 0:
         ax.axhline(0, color="0.5", linewidth=0.8, zorder=0)
     elif options.residuals:
@@ -114,6 +117,14 @@ def draw_curve(fit: Fit, ax: Any, options: Options, name: Any = None, index: int
         rug(ax, on_axis(ax.xaxis, fold(x), fit.labels), line.get_color())
     name_axis(ax.yaxis, quantity(fit.labels, "effect on " * isinstance(fit, TermFit) + y_name, deriv))
     return line
+
+
+def _within_view(ax: Any, curves: list[np.ndarray], top: float) -> list[np.ndarray]:
+    """Over a run of zeros a band can soar. It then runs off the axes, and leaves the data visible."""
+    if not (np.nanmin(curves) >= 0 and np.nanmax(curves) > 5 * top > 0):
+        return curves
+    ax.set_ylim(-0.05 * top, 1.5 * top)
+    return [np.minimum(curve, 5 * top) for curve in curves]
 
 
 def _mark_set_aside(fit: Fit, ax: Any, place: Callable[[np.ndarray], np.ndarray]) -> None:
