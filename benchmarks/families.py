@@ -113,7 +113,7 @@ out <- apply(y, 2, function(y) {{
 
 
 def judge(lower, upper, truth):
-    """The coverage, and the interval score at 95% (Gneiting and Raftery, 2007)."""
+    """The coverage, and the interval score at 95%."""
     misses = np.maximum(lower - truth, 0) + np.maximum(truth - upper, 0)
     return np.mean(misses == 0), np.mean(upper - lower + 40 * misses)
 

@@ -11,7 +11,8 @@ from jaxsmooth.core.read import map_curves
 from jaxsmooth.core.tuning import Tuning
 from jaxsmooth.errors.model import ErrorModel, Findings, Solution
 from jaxsmooth.families.family import Family
-from jaxsmooth.families.problem import LaplaceProblem, Solved
+from jaxsmooth.families.implicit import Solved
+from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.families.quasi import Quasi, clear_excess
 from jaxsmooth.families.tuning import started, tune
 from jaxsmooth.inputs.arrays import as_batch, as_floats, as_setting, may_hold, namespace, read_rows
@@ -64,7 +65,7 @@ class UnderFamily(ErrorModel):
         offset = read_rows(offset if offset.ndim else xp.full(len(rows.x), offset), "offset", len(rows.x))
         y, wide, idle = _broadcast(xp, y, offset, idle)
         require(~xp.isinf(wide) | idle, wide, "offset", "Set y to NaN in a row with no exposure.")
-        if may_hold(lambda offset: np.isnan(offset), offset):
+        if may_hold(np.isnan, offset):
             rows = replace(rows, y=xp.where(xp.isnan(wide), np.nan, y))
         return replace(self, offset=offset.copy()), rows
 
@@ -107,9 +108,8 @@ class DefaultUnderFamily(UnderFamily):
         excess = _excess(problem)
         if not may_hold(lambda excess: excess > 1, excess):
             return [Solution(*tune((problem,), tuning)[0])]  # type: ignore[arg-type]
-        ((free, choice),) = tune(
-            (started(replace(problem, family=Quasi(family=problem.family, excess=excess))),), tuning
-        )
+        quasi = started(replace(problem, family=Quasi(family=problem.family, excess=excess)))
+        ((free, choice),) = tune((quasi,), tuning)
         solved, choice, scale = _textbook(free.solved, choice)
         return [Solution(replace(problem, solved=solved), choice, _Findings(scale=scale))]  # type: ignore[arg-type]
 

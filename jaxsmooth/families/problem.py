@@ -5,8 +5,7 @@ At each value, any open parameters of the family take their best values. So ever
 
 import math
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxsmooth.core.pooling import Pooled, map_pool, total
+from jaxsmooth.core.pooling import Pooled
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
 from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.engines.systems.basis import BasisSystem
@@ -23,23 +22,16 @@ from jaxsmooth.engines.systems.spline import SplineSystem
 from jaxsmooth.engines.systems.system import System
 from jaxsmooth.families.dispersion import noise_of
 from jaxsmooth.families.family import Family
-from jaxsmooth.families.marginal import Minimum, minimize
+from jaxsmooth.families.implicit import Solved, likelihood_of, solve, totals_of
 from jaxsmooth.families.posterior import Posterior
 from jaxsmooth.families.rows import Rows, Start
 from jaxsmooth.seam import Curve, Noise, Problem, ScanPlan, Scorable, Totals
 from jaxsmooth.seam.problem import with_y
 from jaxsmooth.seam.scoring import rounding_of
-from jaxsmooth.search.implicit import follow_root
 from jaxsmooth.search.limits import rough_df
 from jaxsmooth.status import Status, flag, worst
-from jaxsmooth.support.derivatives import jvp_of_moving
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.trees import fields_of, filled_in, pytree, static
-
-
-class Solved(NamedTuple):
-    logs: Array  # of the family's open parameters
-    unknowns: Array  # at the mode
 
 
 @pytree
@@ -68,8 +60,11 @@ class LaplaceProblem(Scorable):
         rows, family = stop_gradient(self).rows, stop_gradient(self.family)
         start = rows.start(family, self.frozen()._system(jnp.ones(())))
         positive = jnp.array([jnp.all((own > 0) & (own < jnp.inf)) for own in jax.tree.leaves(family)], bool)
-        bad = jnp.any(rows.live & ~family.admits(rows.y)) | ~jnp.isfinite(start.scale + start.level)
-        own = worst(flag(bad, Status.BAD_RESPONSE), flag(~jnp.all(positive), Status.BAD_PARAMETER))
+        own = worst(
+            flag(~jnp.isfinite(start.scale + start.level), Status.NO_MODE),
+            flag(jnp.any(rows.live & ~family.admits(rows.y)), Status.BAD_RESPONSE),
+            flag(~jnp.all(positive), Status.BAD_PARAMETER),
+        )
         own = jnp.where(jnp.any(jnp.isinf(rows.offset)), np.int32(Status.INFINITE_DATA), own)
         return start, jnp.where(self.status > 0, self.status, own)
 
@@ -173,10 +168,10 @@ class LaplaceProblem(Scorable):
     # The seam.
 
     def totals(self, value: Array) -> Totals:
-        return _totals((self,), value)
+        return totals_of((self,), value)
 
     def likelihood(self, value: Array) -> tuple[Array, Array]:
-        return _likelihood((self,), value)
+        return likelihood_of((self,), value)
 
     def left_out_squares(self, value: Array) -> Array:
         raise TypeError("A family has no leave-one-out squares. Use `reml`.")
@@ -226,89 +221,7 @@ class LaplacePool(Pooled):
     """Curves that share one value, and the family's parameters."""
 
     def totals(self, value: Array) -> Totals:
-        return _totals(self.batches, value)
+        return totals_of(self.batches, value)
 
     def likelihood(self, value: Array) -> tuple[Array, Array]:
-        return _likelihood(self.batches, value)
-
-
-_minimize = jax.jit(minimize)  # a search then traces it once
-
-
-def solve(batches: tuple, value: Array | None) -> tuple[Minimum, tuple[Solved, ...]]:
-    """The minimum for a pool, at this value or the best, and each batch's mode. They move with the data."""
-    found = _minimize(tuple(batch.frozen() for batch in batches), stop_gradient(value))
-    shape = batches[0].value_shape
-    count = math.prod(shape)
-
-    def at(t: Array, value: Array | None) -> tuple[Array, Array]:
-        return jnp.exp(t[:count]).reshape(shape) if value is None else value, t[count:]
-
-    def condition(t: Array, batches: tuple, unknowns: tuple, value: Array | None, pinned: Array) -> Array:
-        def score(t: Array) -> Array:
-            return total(batches, map_pool(_score, batches, unknowns, common=at(t, value)))
-
-        return jnp.where(pinned, t, jax.grad(score)(t))
-
-    t = found.t
-    if value is None or batches[0].family._open:
-        t = follow_root(condition, t, (batches, found.unknowns, value, found.pinned))
-    return found._replace(t=t), map_pool(_following, batches, found.unknowns, common=at(t, value))
-
-
-def _following(curve: LaplaceProblem, unknowns: Array, value: Array, logs: Array) -> Solved:
-    return Solved(logs, _follow_mode(unknowns, curve, value, logs))
-
-
-def _score(curve: LaplaceProblem, unknowns: Array, value: Array, logs: Array) -> Array:
-    unknowns = _follow_mode(unknowns, curve, value, logs)
-    return jnp.add(*curve.posterior.score(curve.family._with_logs(logs), value, unknowns))
-
-
-@jax.custom_jvp
-def _follow_mode(unknowns: Array, curve: LaplaceProblem, value: Array, logs: Array) -> Array:
-    """The mode, with its derivatives of every order."""
-    return unknowns
-
-
-@partial(_follow_mode.defjvp, symbolic_zeros=True)
-def _follow_mode_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """At the mode, where Newton's step ends does not depend on where it starts."""
-    unknowns = _follow_mode(*primals)
-
-    def step(curve: LaplaceProblem, value: Array, logs: Array) -> Array:
-        return curve.posterior.newton_step(curve.family._with_logs(logs), value, unknowns)
-
-    return unknowns, jvp_of_moving(step, primals[1:], tangents[1:])[1]
-
-
-def _solved_totals(curve: LaplaceProblem, solved: Solved, value: Array) -> Totals:
-    """The deviance stands for the RSS."""
-    curve = replace(curve, solved=solved)
-    posterior, family, system = curve.posterior, curve.fitted_family, curve.system
-    df = system.factor(value, system.sums(curve.working_rows()[0])).df()
-    deviance = jnp.sum(posterior.rows.each(family.deviance, posterior.eta(solved.unknowns)))
-    loss, log_det = posterior.score(family, value, solved.unknowns)
-    return Totals(deviance, df, loss - _gaussian_constant(curve), log_det)
-
-
-def _gaussian_constant(curve: Scorable) -> Array:
-    """What `reml` adds for the density of known Gaussian errors."""
-    return curve.n * math.log(2 * math.pi) - curve.design.log_weights
-
-
-def _totals(batches: tuple, value: Array) -> Totals:
-    return total(batches, map_pool(_solved_totals, batches, solve(batches, value)[1], common=(value,)))
-
-
-def _likelihood(batches: tuple, value: Array) -> tuple[Any, Any]:
-    if not batches[0].is_frozen:
-        return _totals(batches, value)[2:]
-    # A search gets its derivatives from the expansion that the minimum has already.
-    fixed, count = stop_gradient(value), value.size
-    point = _minimize(stop_gradient(batches), fixed).point
-    constant = total(
-        batches, map_pool(lambda curve: _gaussian_constant(curve) + curve.reml_constant, batches)
-    )
-    change = jnp.log(jnp.where((fixed > 0) & (fixed < jnp.inf), value / fixed, 1)).ravel()
-    return point.score - constant, (point.slope[:count] + point.hessian[:count, :count] @ change / 2) @ change
+        return likelihood_of(self.batches, value)

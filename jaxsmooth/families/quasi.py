@@ -1,4 +1,4 @@
-"""A family with its dispersion left free, by the extended quasi-likelihood (Nelder and Pregibon, 1987)."""
+"""A family with its dispersion left free, by the extended quasi-likelihood."""
 
 from typing import Any
 

@@ -68,8 +68,8 @@ def test_against_constant(problem: LaplaceProblem, value: Array, excess: Array) 
     """Twice the log of a likelihood ratio, and its p-value.
 
     The penalised part is integrated out. So under a constant, each unpenalised direction adds a χ²₁, and
-    each λ adds one at most half of the time (Crainiceanu and Ruppert, JRSS B 66, 2004). Unlike Wald's, the
-    statistic does not collapse where a curve falls to 0.
+    each λ adds one at most half of the time. Unlike Wald's, the statistic does not
+    collapse where a curve falls to 0.
     """
     posterior, family, unknowns = problem.posterior, problem.fitted_family, problem.solved.unknowns
     system, eta, flat = posterior.system, posterior.eta(unknowns), problem.flat()

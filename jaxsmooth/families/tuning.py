@@ -11,8 +11,9 @@ from jax.lax import stop_gradient
 from jaxsmooth.core.pooling import map_pool, pool
 from jaxsmooth.core.read import map_curves
 from jaxsmooth.core.tuning import Tuning, assessed, choose, first_cause
+from jaxsmooth.families.implicit import Solved, solve
 from jaxsmooth.families.marginal import Reached
-from jaxsmooth.families.problem import LaplacePool, LaplaceProblem, Solved, solve
+from jaxsmooth.families.problem import LaplacePool, LaplaceProblem
 from jaxsmooth.seam.scoring import block_size, search_work
 from jaxsmooth.search import Choice, Newton, Scan, Search
 from jaxsmooth.search.criteria import Criterion
@@ -82,11 +83,8 @@ def _tune_pool(batches: Batches, search: Search, criterion: Criterion) -> tuple:
         )
 
     def of_batch(batch: LaplaceProblem, own: Choice) -> Choice:
-        at_bound, path = (
-            jnp.broadcast_to(common.at_bound, own.status.shape),
-            with_axes(common.path, own.status.ndim),
-        )
-        return own._replace(at_bound=at_bound, path=path)
+        at_bound = jnp.broadcast_to(common.at_bound, own.status.shape)
+        return own._replace(at_bound=at_bound, path=with_axes(common.path, own.status.ndim))
 
     choices = map_pool(finish, batches, solved, found.point.modes, common=(common.value, status))
     return tuple(zip(solved, map(of_batch, batches, choices), strict=True))

@@ -57,7 +57,7 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
 
 
 def _residuals_of(fit: Fit) -> tuple[np.ndarray, str]:
-    """Standard normal if the model is right. Under a family they are Dunn and Smyth's (1996)."""
+    """Standard normal if the model is right. Under a family they are randomised quantile residuals."""
     if isinstance(fit, FamilyFit) and (ends := fit._read_solved(chances_around)) is not None:
         lower, upper = (np.asarray(fit.layout.restore(end)) for end in ends)
         chances = lower + np.random.default_rng(0).uniform(size=len(lower)) * (upper - lower)
