@@ -25,6 +25,8 @@ nav:
   - data.md
   - formulas.md
   - Families: families.md
+  - quantiles.md
+  - Shapes: shapes.md
   - plots.md
   - Choosing: choosing.md
   - uncertainty.md

@@ -6,10 +6,23 @@ from functools import partial
 
 import jax
 
-from benchmarks import coverage, errors, families, first, formulas, local, mcmc, scale, several, splines
+from benchmarks import (
+    centiles,
+    coverage,
+    errors,
+    families,
+    first,
+    formulas,
+    local,
+    mcmc,
+    scale,
+    several,
+    splines,
+)
 from benchmarks.harness import Job, installed, measure
 
-JOBS = splines.JOBS | several.JOBS | formulas.JOBS | families.JOBS | local.JOBS | errors.JOBS | scale.JOBS
+JOBS = splines.JOBS | several.JOBS | formulas.JOBS | families.JOBS | local.JOBS | errors.JOBS
+JOBS |= centiles.JOBS | scale.JOBS
 
 
 def report(job: Job, peers: bool) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxsmooth.errors.ar1 import AR1
+from jaxsmooth.errors.options import require_one_level
 from jaxsmooth.inputs.frames import factor_columns, has_times, read_labelled, read_new_x
 from jaxsmooth.inputs.labels import Labels, Variable
 from jaxsmooth.inputs.settings import in_days, with_levels
@@ -77,6 +78,7 @@ class SmoothingRegressor(base.RegressorMixin, base.BaseEstimator):
 
         In its place, `sigma` gives the known s.d. of each error. `offset` suits a `family`.
         """
+        require_one_level(self.family)
         labels, factors = Labels(), factor_columns(X)
         if factors or has_times(X):
             kinds = Additive([Factor() if j in factors else Linear() for j in range(X.shape[1])])

@@ -44,6 +44,7 @@ class Status(IntEnum):
     NO_MODE = 27
     BAD_RESPONSE = 28
     BAD_PARAMETER = 29
+    SPAN_TOO_SMALL = 30
 
     @property
     def message(self) -> str:
@@ -80,7 +81,11 @@ _MESSAGES = {
         "`offset`, which is on the link's scale, and any `log_density` of your own, or give a larger `lam`."
     ),
     Status.BAD_RESPONSE: "`y` has a value that its `family` does not admit. Correct it, or set it to NaN.",
-    Status.BAD_PARAMETER: "A parameter of the `family` is not positive and finite. Correct it.",
+    Status.BAD_PARAMETER: "A parameter of the `family` is out of its range. Correct it.",
+    Status.SPAN_TOO_SMALL: (
+        "`span` is too small for `degree`: a window must give weight to degree + 1 distinct x, and its "
+        "farthest row gets none. Raise `span`, or lower `degree`."
+    ),
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",
     Status.UNDETERMINED: (

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmooth.errors.options import read_family
+from jaxsmooth.errors.options import read_family, require_one_level
 from jaxsmooth.inputs.arrays import as_floats
 from jaxsmooth.results.fit import Fit
-from jaxsmooth.results.tables import FAMILY_COLUMNS, noise_columns
+from jaxsmooth.results.tables import noise_columns
 from jaxsmooth.seam import Smoother
 from jaxsmooth.support.optional import load
 from jaxsmooth.verbs.fit import DEFAULT, fit
@@ -57,7 +57,7 @@ def summarize(array: Any, dim: str, smoother: Smoother = DEFAULT, **options: Any
     count = smoother.value_shape if isinstance(smoother, Smoother) else ()
     names = [f"{smoother.tuned}{j}" for j in range(*count)] if count else [getattr(smoother, "tuned", "")]
     family = read_family(options.get("family"))
-    names += ["df", "sigma"] if family is None else ["df", *family.parameters, *FAMILY_COLUMNS]
+    names += ["df", "sigma"] if family is None else ["df", *family.parameters, *family._columns]
     result = _apply(read, array, dim, smoother, options, len(names))
     return result.assign_coords(_quantity=names).to_dataset("_quantity")
 
@@ -67,6 +67,7 @@ def _apply(read: Callable, array: Any, dim: str, smoother: Smoother, options: di
     xarray = load("xarray", extra="xarray")
     if unknown := set(options) - set(_OPTIONS):
         raise TypeError(f"Unknown option `{unknown.pop()}`. Use one of {', '.join(_OPTIONS)}.")
+    require_one_level(options.get("family"))
     columns = [
         name for name in ("weights", "sigma", "offset") if not isinstance(options.get(name), Real | None)
     ]

@@ -118,6 +118,16 @@ def textbook_rows(x, smoother, weights, targets=None, deriv=0):
     return np.array(rows)
 
 
+def textbook_loess(x, smoother, weights, targets=None, deriv=0):
+    """A tricube fit at each target, with that target's own bandwidth."""
+    live, targets = x[weights > 0], x if targets is None else targets
+    reaches = np.sort(np.abs(live - targets[:, None]))[:, int(len(live) * float(smoother.span) + 1e-5) - 1]
+    each = (js.LocalPolynomial(bandwidth=h, degree=smoother.degree, kernel="tricube") for h in reaches)
+    return np.vstack(
+        [textbook_rows(x, own, weights, [t], deriv) for own, t in zip(each, targets, strict=True)]
+    )
+
+
 CASES = {
     "SmoothingSpline": Case(
         js.SmoothingSpline(), 1e-3, lambda x, s, w: js.dense.smoothing_spline(x, s.lam, w)
@@ -126,6 +136,7 @@ CASES = {
     "Penalized": Case(js.Penalized(np.diag(np.arange(14.0) ** 4)), 1e-2, dense_penalized, cosines),
     "NadarayaWatson": Case(js.NadarayaWatson(), 0.05, textbook_rows),
     "LocalPolynomial": Case(js.LocalPolynomial(), 0.07, textbook_rows),
+    "Loess": Case(js.Loess(), 0.4, textbook_loess, smooth=False),
     "LocalAverage": Case(js.LocalAverage(), 0.1, textbook_rows, smooth=False),
     "Regressogram": Case(
         js.Regressogram(), 6, lambda x, s, w: js.dense.regressogram(x, s.bins, s.bounds, w), smooth=False

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import laplace
 import numpy as np
 import pytest
+import quadratic
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 from scipy.linalg import null_space
@@ -615,3 +616,39 @@ def test_a_family_agrees_with_its_dense_likelihood(name, route, rows, accelerato
         assert_allclose(np.asarray(fitted)[live], family.mean(expected.eta), rtol=1e-6)
         assert_allclose(df, expected.leverage.sum(), rtol=1e-6)
         assert abs(up.score - down.score) / 0.006 < 1e-3
+
+
+@pytest.mark.parametrize(("rows", "route"), [(200, alone), (1200, alone), (1200, accelerated(alone))])
+def test_loess_agrees_with_its_definition(rows, route, accelerator):
+    """Beyond 256 rows it takes running sums, and the tree across a gap."""
+    for draw in range(2 * DRAWS):
+        rng = np.random.default_rng([rows, draw])
+        u = draw_levels(rng, pick(rng, rows, 96))[
+            rng.integers(96, size=rows) if draw % 3 == 2 else slice(None)
+        ]
+        u = np.resize(u + pick(rng, 0, 1e3) * (u > np.median(u)), rows)
+        x, weights = Units(*pick(rng, (0, 1), (1.7e9, 2.0**20)))(u), draw_weights(rng, u)
+        y, span = np.sin(9 * u) + rng.normal(size=rows), rng.uniform(0.15, 1)
+
+        def fit(function, *data, span=span, **more):
+            return function(*data, js.Loess(span=span), **more)
+
+        ((found, _, _),), live = route(fit, x, y[None], weights[None]), weights > 0
+        matrix = np.asarray(js.dense.loess(x, span, 2, weights))[live]
+        assert_allclose(np.asarray(found.fitted)[live], matrix @ y, atol=1e-8 * np.ptp(y), rtol=0)
+        assert_allclose(np.asarray(found.predict(x))[live], matrix @ y, atol=1e-8 * np.ptp(y), rtol=0)
+        assert_allclose(np.asarray(found.leverage)[live], np.diag(matrix[:, live]), atol=1e-8)
+
+
+def test_a_batch_of_shaped_curves_agrees_with_bounded_least_squares():
+    for draw in range(DRAWS):
+        rng = np.random.default_rng(draw)
+        u = draw_levels(rng, 96)
+        curves = np.sin(rng.uniform(-9, 9, (3, 1)) * (u - u.min()) / np.ptp(u)) + 0.3 * rng.normal(
+            size=(3, 96)
+        )
+        weights = np.stack([draw_weights(rng, u) for _ in curves])
+        fits = js.fit(u, curves, js.PSpline(knots=12, shape=("increasing", "concave")), weights=weights)
+        for i, (y, own) in enumerate(zip(curves, weights, strict=True)):
+            fitted, _ = quadratic.solve(*quadratic.matrices(u, jax.device_get(fits[i].smoother)), y, own)
+            assert_allclose(np.asarray(fits.fitted)[i, own > 0], fitted[own > 0], atol=1e-8)

@@ -15,6 +15,7 @@ from jax.lax import stop_gradient
 
 from jaxsmooth.core.read import map_curves
 from jaxsmooth.seam import Design, Problem, ScanPlan, Scorable, Totals, block_size
+from jaxsmooth.seam.scoring import relaxed
 from jaxsmooth.search import Search
 from jaxsmooth.search.limits import first_df, rough_df
 from jaxsmooth.search.steps import NearestDf
@@ -162,4 +163,5 @@ class Pooled(Scorable):
             detail_df=detail_df,
             rough_df=lambda value: _sum(rough_df, self.batches, value),
             near=None,
+            relaxed=lambda: replace(self, batches=tuple(map(relaxed, self.batches))),
         )

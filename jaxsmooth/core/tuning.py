@@ -14,7 +14,7 @@ from jaxsmooth.engines.penalized.misfit import CLEAR_MISFIT
 from jaxsmooth.engines.penalized.model import BasisProblem
 from jaxsmooth.inputs.sharded import split_of
 from jaxsmooth.seam import Problem, Scorable, block_size
-from jaxsmooth.seam.scoring import search_work
+from jaxsmooth.seam.scoring import relaxed, search_work
 from jaxsmooth.seam.storage import Sharded
 from jaxsmooth.search import Choice, Descent, Grid, Method, Search, criteria
 from jaxsmooth.search.criteria import Criterion
@@ -80,9 +80,9 @@ def choose(problem: Scorable, search: Search, criterion: Criterion) -> Choice:
     """Each curve's value, which is NaN where its status is a failure."""
 
     def one(problem: Scorable, search: Search) -> Choice:
-        choice = search.choose(problem, criterion)
+        choice = search.choose(relaxed(problem) if criterion.relaxes else problem, criterion)
         if search.by_criterion and isinstance(problem, BasisProblem):
-            choice = choice._replace(misfits=problem.frozen().misfits())
+            choice = choice._replace(misfits=relaxed(problem).frozen().misfits())
         return assessed(problem, choice, search.by_criterion)
 
     return map_curves(one, problem, search, block=searches_at_once(problem, search, criterion))
@@ -101,6 +101,7 @@ def assessed(problem: Scorable, choice: Choice, by_criterion: bool) -> Choice:
 
 
 def searches_at_once(problem: Scorable, search: Search, criterion: Criterion) -> int:
+    problem = relaxed(problem) if criterion.relaxes else problem
     return block_size(problem, criterion.reads_rows) // search.width(problem)
 
 

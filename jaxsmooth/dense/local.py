@@ -37,6 +37,28 @@ def local_polynomial(
     return jnp.where((window.size > deriv) & (bandwidth > 0) & jnp.isfinite(window.base), rows, jnp.nan)
 
 
+@definition("degree", "deriv")
+def loess(
+    x: ArrayLike,
+    span: ArrayLike,
+    degree: int = 2,
+    weights: ArrayLike | None = None,
+    x_new: ArrayLike | None = None,
+    deriv: int = 0,
+) -> Array:
+    """`local_polynomial` with a tricube that reaches from each t to its ⌊n × span + 10⁻⁵⌋-th nearest row."""
+    x, weights, targets = arrays(x, weights, x_new)
+    distances = jnp.sort(jnp.where(weights[None] > 0, jnp.abs(x[None] - targets[:, None]), jnp.inf), axis=1)
+    reach = distances[:, rows_in_span(jnp.sum(weights > 0), span) - 1, None]
+    rows = local_polynomial(x, reach, degree, "tricube", weights, targets, deriv)
+    return jnp.where((jnp.asarray(span) > 0) & (jnp.asarray(span) <= 1), rows, jnp.nan)
+
+
+def rows_in_span(n: Array, span: ArrayLike) -> Array:
+    """R's count, kept from 1 to n."""
+    return jnp.maximum(jnp.floor(n * jnp.minimum(span, 1) + 1e-5), 1).astype("int32")
+
+
 @definition("kernel")
 def nadaraya_watson(
     x: ArrayLike,

@@ -18,7 +18,7 @@ from jaxsmooth.errors.model import ErrorModel, Findings, Solution, solutions
 from jaxsmooth.inputs.arrays import as_batch, as_setting, is_traced, may_hold, namespace
 from jaxsmooth.inputs.groups import read_labels
 from jaxsmooth.seam import Problem, Smoother, block_size
-from jaxsmooth.seam.scoring import search_work
+from jaxsmooth.seam.scoring import relaxed, search_work
 from jaxsmooth.search import Search
 from jaxsmooth.search.base import TOLERANCE, ranked
 from jaxsmooth.search.criteria import CRITERIA, reml
@@ -209,7 +209,7 @@ def _at_length(curve: Problem, lags: _Lags, length: Array, floor: Array) -> Prob
 def _profile(length: Array, floor: Array, batches: Batches, lags: tuple, search: Search) -> Array:
     """REML at this length, and at the λ that the search then finds."""
     problem, search = pool(map_pool(_at_length, batches, lags, common=(length, floor)), search)
-    return reml(problem, search.choose(problem, CRITERIA["reml"]).value)
+    return reml(problem, search.choose(relaxed(problem), CRITERIA["reml"]).value)
 
 
 class _Found(NamedTuple):

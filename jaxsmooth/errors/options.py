@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxsmooth.errors.ar1 import AR1
 from jaxsmooth.errors.combined import RobustAR1
 from jaxsmooth.errors.default import Default
 from jaxsmooth.errors.families import DefaultUnderFamily, UnderFamily
 from jaxsmooth.errors.model import ErrorModel, Independent
+from jaxsmooth.errors.quantiles import UnderQuantile
 from jaxsmooth.errors.robust import Robust
 from jaxsmooth.families.dispersion import has_fixed_variance
 from jaxsmooth.families.family import Family
+from jaxsmooth.families.quantile import Quantile
 from jaxsmooth.families.standard import FAMILIES
 from jaxsmooth.seam import Smoother
 from jaxsmooth.smoothers.smoothing_spline import SmoothingSpline
@@ -35,6 +39,12 @@ def read_family(family: Any) -> Family | None:
     return family
 
 
+def require_one_level(family: Any) -> None:
+    """For a caller whose results have no room for an axis of levels."""
+    if isinstance(family, Quantile) and np.ndim(family.level):
+        raise ValueError("Only fit and gam take a list of levels. Give Quantile one level at a time here.")
+
+
 def read_errors(errors: Any, family: Any, offset: Any, smoother: Smoother, untouched: bool) -> ErrorModel:
     """`untouched` says that no option of the tuning was given."""
     is_default = (
@@ -46,6 +56,9 @@ def read_errors(errors: Any, family: Any, offset: Any, smoother: Smoother, untou
                 f"A `family` describes independent errors, so it cannot take {errors!r:.40}. Leave one "
                 'out. For wild counts use family="negative_binomial", and for subjects a random term.'
             )
+        if isinstance(family, Quantile):
+            pilot = Default() if errors is None and isinstance(smoother, SmoothingSpline) else Independent()
+            return UnderQuantile(family=family, offset=offset, pilot=pilot)
         is_guarded = is_default and has_fixed_variance(family)
         return (DefaultUnderFamily if is_guarded else UnderFamily)(family=family, offset=offset)
     if offset is not None:

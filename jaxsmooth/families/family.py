@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import Field, replace
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
@@ -35,10 +35,12 @@ class Family(ABC):
 
     link: ClassVar[str] = "log"
     valid: ClassVar[str] = "It lies outside the range of the family's mean. Correct it, or set it to NaN."
+    _columns: ClassVar[tuple[str, ...]] = ("dispersion", "likelihood_ratio", "p_value")  # of a batch's table
 
     def __init_subclass__(cls) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
-            if name not in vars(Family) and "ClassVar" not in str(annotation):
+            is_declared = name in vars(Family) or isinstance(vars(cls).get(name), Field)
+            if not is_declared and "ClassVar" not in str(annotation):
                 setattr(cls, name, traced(default=vars(cls).get(name), ndim=0))
         if cls.mean is Family.mean or cls.predictor is Family.predictor:
             require_name(cls.link, "link", _LINKS)

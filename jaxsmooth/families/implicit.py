@@ -43,10 +43,10 @@ def solve(batches: tuple, value: Array | None) -> tuple[Minimum, tuple[Solved, .
     t = found.t
     if value is None or batches[0].family._open:
         t = follow_root(condition, t, (batches, found.unknowns, value, found.pinned))
-    return found._replace(t=t), map_pool(_following, batches, found.unknowns, common=at(t, value))
+    return found._replace(t=t), map_pool(following, batches, found.unknowns, common=at(t, value))
 
 
-def _following(curve: Any, unknowns: Array, value: Array, logs: Array) -> Solved:
+def following(curve: Any, unknowns: Array, value: Array, logs: Array) -> Solved:
     return Solved(logs, _follow_mode(unknowns, curve, value, logs))
 
 

@@ -1,7 +1,6 @@
 """One curve's penalised likelihood: its mode by Newton's method, and the Laplace approximation about it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +12,6 @@ from jax.scipy.linalg import block_diag
 from jaxsmooth.engines.systems.system import Factor, System
 from jaxsmooth.families.family import Family
 from jaxsmooth.families.rows import Rows, Start
-from jaxsmooth.seam import Design
 from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.loops import only_if
 from jaxsmooth.support.numerics import ratio
@@ -212,12 +210,6 @@ class Posterior:
             tethered=sums.tethered,
             faint=sums.faint,
         )
-
-    def design(self, weights: Array) -> Design:
-        """The rows with working weights."""
-        design = self.rows.design
-        logs = jnp.sum(jnp.log(jnp.where(weights > 0, weights, 1)))
-        return replace(design, weights=weights, mean_weight=jnp.sum(weights) / design.n, log_weights=logs)
 
 
 class _Iterate(NamedTuple):

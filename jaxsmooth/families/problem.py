@@ -16,6 +16,7 @@ from jax.lax import stop_gradient
 from jaxsmooth.core.pooling import Pooled
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
 from jaxsmooth.engines.penalized.model import BasisProblem
+from jaxsmooth.engines.penalized.shaped import Shaped
 from jaxsmooth.engines.systems.basis import BasisSystem
 from jaxsmooth.engines.systems.constant import ConstantSystem
 from jaxsmooth.engines.systems.spline import SplineSystem
@@ -27,11 +28,21 @@ from jaxsmooth.families.posterior import Posterior
 from jaxsmooth.families.rows import Rows, Start
 from jaxsmooth.seam import Curve, Noise, Problem, ScanPlan, Scorable, Totals
 from jaxsmooth.seam.problem import with_y
-from jaxsmooth.seam.scoring import rounding_of
+from jaxsmooth.seam.scoring import relaxed, rounding_of
 from jaxsmooth.search.limits import rough_df
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.loops import block_length
 from jaxsmooth.trees import fields_of, filled_in, pytree, static
+
+
+def working_problem(base: Problem, weights: Array, y: Array, noise: Noise) -> Problem:
+    """The same rows with another y, and with other weights that are 0 only where their own are."""
+    design, logs = base.design, jnp.sum(jnp.log(jnp.where(weights > 0, weights, 1)))
+    design = replace(design, weights=weights, mean_weight=jnp.sum(weights) / design.n, log_weights=logs)
+    problem = with_y(base.reweighted(design), y)
+    return replace(
+        problem, distinct_rows=base.distinct_rows, rounding=rounding_of(design.squares(y)), noise=noise
+    )
 
 
 @pytree
@@ -73,6 +84,11 @@ class LaplaceProblem(Scorable):
         return self.smoother.value_shape
 
     @property
+    def is_shaped(self) -> bool:
+        """If so, only its `solved` mode and its `working` problem know the constraints."""
+        return isinstance(self.base, Shaped)
+
+    @property
     def matrix_size(self) -> int:
         """The entries that one factorisation takes, of a curve or of each in a batch."""
         base = self.base
@@ -92,7 +108,7 @@ class LaplaceProblem(Scorable):
 
     def _system(self, scale: Array) -> System:
         if isinstance(self.base, BasisProblem):
-            return BasisSystem(self.base, scale, self.has_one_design)
+            return BasisSystem(relaxed(self.base), scale, self.has_one_design)
         return SplineSystem(self.base, scale)
 
     @property
@@ -133,14 +149,8 @@ class LaplaceProblem(Scorable):
     def working(self) -> Problem:
         """The Gaussian problem whose fit is the curve on the link's scale, without any `offset`."""
         weights, y = self._working_response()
-        design = self.posterior.design(weights)
-        return replace(
-            with_y(self.base.reweighted(design), y),
-            status=self.status,
-            distinct_rows=self.distinct_rows,
-            rounding=rounding_of(design.squares(y)),
-            noise=noise_of(self.fitted_family, *self.working_rows()),
-        )
+        problem = working_problem(self.base, weights, y, noise_of(self.fitted_family, *self.working_rows()))
+        return replace(problem, status=self.status)
 
     def curve(self, value: Array) -> Curve:
         return self.system.curve(self.solved.unknowns) or self.working().curve(value)

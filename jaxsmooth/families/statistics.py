@@ -12,6 +12,7 @@ from jax import Array
 from jax.scipy.special import gammaincc
 
 from jaxsmooth.families.dispersion import has_fixed_variance, has_information, noise_of
+from jaxsmooth.families.implicit import solve
 from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.inference.bands import Spread
 from jaxsmooth.seam.scoring import ESTIMATED, Totals
@@ -35,6 +36,7 @@ def statistics_of(problem: LaplaceProblem, value: Array) -> Statistics:
     system, rows, eta = posterior.system, posterior.rows, posterior.eta(problem.solved.unknowns)
     weights, residuals = problem.working_rows()
     df, pearson = system.factor(value, system.sums(weights)).df(), weights @ residuals**2
+    df = problem.working().totals(value).df if problem.is_shaped else df
     noise = noise_of(family, weights, residuals)
 
     def variance(noise: Any) -> tuple[Array, Array]:
@@ -54,6 +56,8 @@ def statistics_of(problem: LaplaceProblem, value: Array) -> Statistics:
 
 
 def marginal_score(problem: LaplaceProblem, value: Array) -> Array:
+    if problem.is_shaped:
+        problem = replace(problem, solved=solve((problem,), value)[1][0])
     loss, log_det = problem.posterior.score(problem.fitted_family, value, problem.solved.unknowns)
     return loss + log_det + problem.reml_constant
 

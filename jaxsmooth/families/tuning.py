@@ -14,6 +14,7 @@ from jaxsmooth.core.tuning import Tuning, assessed, choose, first_cause
 from jaxsmooth.families.implicit import Solved, solve
 from jaxsmooth.families.marginal import Reached
 from jaxsmooth.families.problem import LaplacePool, LaplaceProblem
+from jaxsmooth.families.shaped import confined
 from jaxsmooth.seam.scoring import block_size, search_work
 from jaxsmooth.search import Choice, Newton, Scan, Search
 from jaxsmooth.search.criteria import Criterion
@@ -72,19 +73,21 @@ def _tune_pool(batches: Batches, search: Search, criterion: Criterion) -> tuple:
     failed = flag(~jnp.isfinite(found.point.score), Status.NO_MODE)
     status = first_cause(common.status, worst(failed, flag(~found.converged, Status.NOT_CONVERGED)))
 
-    def finish(curve: LaplaceProblem, solved: Solved, mode: Reached, value: Array, status: Array) -> Choice:
+    def finish(curve: LaplaceProblem, solved: Solved, mode: Reached, value: Array, status: Array) -> tuple:
         is_separated = (mode.tethered > _TETHERED) | ((status == Status.NOT_CONVERGED) & (mode.faint > 0))
         status = worst(status, flag(is_separated, Status.SEPARATED))
         misfits = (
             replace(curve.frozen(), solved=stop_gradient(solved)).misfits() if search.by_criterion else None
         )
-        return assessed(
-            curve, Choice.unsearched(value, status)._replace(misfits=misfits), search.by_criterion
-        )
+        solved, failed = confined(curve, solved, value)
+        choice = Choice.unsearched(value, first_cause(status, failed))._replace(misfits=misfits)
+        return solved, assessed(curve, choice, search.by_criterion)
 
     def of_batch(batch: LaplaceProblem, own: Choice) -> Choice:
         at_bound = jnp.broadcast_to(common.at_bound, own.status.shape)
         return own._replace(at_bound=at_bound, path=with_axes(common.path, own.status.ndim))
 
-    choices = map_pool(finish, batches, solved, found.point.modes, common=(common.value, status))
-    return tuple(zip(solved, map(of_batch, batches, choices), strict=True))
+    results = map_pool(finish, batches, solved, found.point.modes, common=(common.value, status))
+    return tuple(
+        (own, of_batch(batch, choice)) for batch, (own, choice) in zip(batches, results, strict=True)
+    )

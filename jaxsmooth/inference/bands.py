@@ -57,6 +57,7 @@ class _Error(NamedTuple):
     new_variance: Callable[[], Array]  # of a new observation of weight 1
     freedom: Array  # of the estimate of σ²
     df: Callable[[], Array]  # of the debiased fit
+    confined: Callable[[Array, Array], Array] | None  # from a key and a factor on the error: the curve itself
 
 
 def predict(problem: Problem, value: Array, x: Array, deriv: Deriv) -> Array:
@@ -111,6 +112,7 @@ def error_of(problem: Problem, value: Array, spread: Spread, x: Array, deriv: De
         new_variance,
         freedom,
         lambda: spread_of(debiased, its_value).curve_df,
+        sampling.confined and (lambda key, factor: sampling.confined(key, factor * sigma2**0.5)(x, deriv)),
     )
 
 
@@ -211,7 +213,8 @@ def draws(
     error = error_of(problem, value, spread, x, deriv, varying)
     scale_key, curve_key = jax.random.split(jax.random.fold_in(key, place))
     block = max(1, min(block_size(problem) // 8, block_length(len(x))))
-    errors = map_blocks(error.draw, jax.random.split(curve_key, count), block)
+    curve = error.confined or (lambda key, factor: error.estimate + factor * error.draw(key))
+    factors = jnp.ones(count)
     if not problem.noise.known:
-        errors *= jnp.sqrt(error.freedom / jax.random.chisquare(scale_key, error.freedom, (count, 1)))
-    return error.estimate[None] + errors
+        factors = jnp.sqrt(error.freedom / jax.random.chisquare(scale_key, error.freedom, (count,)))
+    return map_blocks(lambda item: curve(*item), (jax.random.split(curve_key, count), factors), block)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmooth.seam import Problem
+from jaxsmooth.seam import Design, Problem
 from jaxsmooth.support.levels import level_quantiles
 from jaxsmooth.support.numerics import ratio
 
@@ -34,16 +34,44 @@ class NoiseFunction(NamedTuple):
         return jax.vmap(jnp.interp)(variables, self.middles, factors).prod(axis=0)
 
 
+def _constant() -> NoiseFunction:
+    return NoiseFunction(*jnp.ones((3, 0, _BINS)))
+
+
 def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[NoiseFunction, Array | None]:
     """The noise function, and each row's factor with its margin, or None for constant noise."""
-    design, constant = problem.design.with_all_levels(), NoiseFunction(*jnp.ones((3, 0, _BINS)))
+    design = problem.design.with_all_levels()
     if not varying or not problem.noise.may_vary or design.correlation is not None or not design.x.size:
-        return constant, None
+        return _constant(), None
     residuals = problem.y - problem.fitted(value)
     used = (design.weights > 0) & jnp.isfinite(residuals)
     squares = design.weights * jnp.where(used, residuals, 0) ** 2
     freedom = jnp.where(used, jnp.maximum(1 - problem.leverage(value), 0), 0)
     freedom *= jnp.sum(squares) > problem.rounding  # rounding error says nothing about the noise
+    function, rows, squares, head_start = _along_variables(design, squares, freedom)
+    if design.x.ndim == 1:
+        return function, rows
+    # Noise may also follow the mean, or something that x does not show. Gaussian squares would have a
+    # variance of 2. As theirs passes that, the rows' own squares take over (MacKinnon and White's HC2).
+    variance = ratio(jnp.sum((squares - freedom) ** 2), jnp.sum(freedom**2))
+    share = jnp.clip(variance - 2.5, 0, 1) * 6 / head_start
+    return function, rows * (1 + share * jnp.where(freedom > 1e-3, ratio(squares, freedom) - 1, 0))
+
+
+def relative_means(design: Design, sizes: Array) -> Array:
+    """At each row, the mean of some sizes that are not negative, over their mean in all the rows."""
+    live = design.weights > 0
+    sizes = jnp.where(live, sizes, 0)
+    sizes *= ratio(design.n, jnp.sum(sizes))
+    freedom = (
+        live * 2 / jnp.maximum(jnp.mean((sizes - 1) ** 2, where=live), 0.5)
+    )  # of a χ² that varies as much
+    function = _along_variables(design, sizes * freedom, freedom)[0]
+    return function.at(design.x, function.factors)
+
+
+def _along_variables(design: Design, squares: Array, freedom: Array) -> tuple:
+    """The function, each row's factor with its margin, the squares over that, and a constant's head start."""
     squares *= ratio(jnp.sum(freedom), jnp.sum(squares))
     # Few residuals cannot show a change, however they happen to fall.
     head_start = 6 + (40 / jnp.maximum(jnp.sum(freedom), 1)) ** 2
@@ -60,20 +88,14 @@ def estimate_noise(problem: Problem, value: Array, varying: bool) -> tuple[Noise
         state = squares / factors[bins], rows * (factors * margins)[bins]
         return state, NoiseFunction(quantiles[::2], factors, margins)
 
-    function, rows = constant, jnp.ones_like(squares)
+    function, rows = _constant(), jnp.ones_like(squares)
     if design.levels.size:
         variables: tuple = design.x.reshape(len(design.x), -1).T, jnp.atleast_2d(design.levels)
         variables += (~np.isin(np.arange(len(variables[0])), design.unordered),)
         (squares, rows), function = jax.lax.scan(
             one_variable, (squares, rows), variables, unroll=design.x.ndim == 1
         )
-    if design.x.ndim == 1:
-        return function, rows
-    # Noise may also follow the mean, or something that x does not show. Gaussian squares would have a
-    # variance of 2. As theirs passes that, the rows' own squares take over (MacKinnon and White's HC2).
-    variance = ratio(jnp.sum((squares - freedom) ** 2), jnp.sum(freedom**2))
-    share = jnp.clip(variance - 2.5, 0, 1) * 6 / head_start
-    return function, rows * (1 + share * jnp.where(freedom > 1e-3, ratio(squares, freedom) - 1, 0))
+    return function, rows, squares, head_start
 
 
 def _running_mean(bins: Array, squares: Array, freedom: Array, head_start: Array) -> tuple[Array, Array]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jaxsmooth.inference.bands import Spread
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.arrays import namespace
 from jaxsmooth.inputs.points import read_new_offset
-from jaxsmooth.results.fit import Fit, lazy
+from jaxsmooth.results.fit import Fit, lacking, lazy
 from jaxsmooth.seam import Problem
 from jaxsmooth.seam.scoring import search_work
 from jaxsmooth.support import checks
@@ -27,12 +28,7 @@ from jaxsmooth.support.programs import compiled
 from jaxsmooth.support.text import value_range
 from jaxsmooth.trees import fields_of, pytree, static
 
-
-def _gaussian_only(name: str, remedy: str) -> Any:
-    def refuse(self: Any) -> NoReturn:
-        raise AttributeError(f"A fit under a family is not linear in y, so it has no `{name}`. {remedy}")
-
-    return property(refuse)
+_gaussian_only = partial(lacking, "A fit under a family is not linear in y")
 
 
 @pytree
@@ -116,6 +112,10 @@ class FamilyFit(Fit):
     def reml(self) -> Array:
         """−2 × the Laplace approximation to the log marginal likelihood."""
         return self._read_solved(statistics.marginal_score)
+
+    @property
+    def _null_deviance(self) -> Array:
+        return self._read_solved(statistics.null_deviance)
 
     @lazy
     def _test(self) -> tuple[Array, Array]:

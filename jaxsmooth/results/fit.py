@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,15 @@ def lazy(compute: Callable[[Any], T]) -> T:
         return result
 
     return property(get)  # type: ignore[return-value]
+
+
+def lacking(why: str, name: str, remedy: str) -> Any:
+    """In place of a result that has no meaning for a kind of fit."""
+
+    def refuse(self: Any) -> NoReturn:
+        raise AttributeError(f"{why}, so it has no `{name}`. {remedy}")
+
+    return property(refuse)
 
 
 def _score(score: criteria.Score) -> Array:
@@ -302,6 +311,8 @@ class Fit(Predictions, Views):
         """A curve of a batch, by its place or its column's name. A slice, places or a mask gives a batch."""
         if not self.status.ndim:
             raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
+        if isinstance(index, str) and self.status.ndim > 1:
+            raise KeyError(f"The columns run along the last axis of the batch. Use fit[i][{index!r}].")
         index = self.labels.find(index) if isinstance(index, str) else np.arange(len(self.status))[index]
         if np.ndim(index) > 1 or not np.size(index):
             raise IndexError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -13,6 +14,8 @@ from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import read_new_x
 from jaxsmooth.inputs.layout import Layout
 from jaxsmooth.inputs.points import check_deriv, read_new_weights, read_points
+from jaxsmooth.results.inverse import Inverse, inverse
+from jaxsmooth.smoothers.shapes import signs_of
 from jaxsmooth.support import checks
 from jaxsmooth.support.hardware import following
 
@@ -145,10 +148,34 @@ class Predictions:
         options = (kind, *self._band_options(deriv, noise))
         passes = 4096 if kind == "prediction" and self.family is not None else 1  # for its quantiles
         own = (self._required_spread(),)
-        return self._at(bands.band, x_new, deriv, weights, level, options=options, own=own, passes=passes)
+        found = self._at(bands.band, x_new, deriv, weights, level, options=options, own=own, passes=passes)
+        if not (sign := signs_of(getattr(self._own_smoother, "shape", None)).get(deriv)):
+            return found
+        # The shape rules out the other sign.
+        return tuple(sign * jnp.maximum(sign * own, 0) for own in found)  # type: ignore[return-value]
 
     def _plotted_band(self: Any, x_new: Any, deriv: int, level: float, kind: str) -> tuple:
         return self._with_band(x_new, deriv, level, kind)
+
+    def inverse(
+        self: Any,
+        y: ArrayLike,
+        level: float = 0.95,
+        kind: str | None = None,
+        weights: float | None = None,
+        sigma: float | None = None,
+    ) -> Inverse:
+        """The x at which a monotone curve equals each y, with the interval over which its band holds that y.
+
+        Args:
+            y: New readings, or values of the curve.
+            level: The coverage.
+            kind: That of `band`. The default is `"prediction"`, for a reading with its own noise. Under a
+                family it is `"pointwise"`, for the x at which the curve itself is y, such as a median dose.
+            weights: That of the readings, which is 3 for a mean of three.
+            sigma: Their s.d. instead, if the fit was given `sigma`.
+        """
+        return inverse(self, y, level, kind, weights, sigma)
 
     def draws(
         self: Any,

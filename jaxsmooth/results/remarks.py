@@ -1,9 +1,10 @@
-"""What a summary says of residuals that do not look as the fit assumed."""
+"""What a summary says where the data do not look as the fit assumed."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsmooth.engines.penalized.shaped import Shaped
 from jaxsmooth.errors import evidence
 from jaxsmooth.inputs.arrays import is_opaque
 from jaxsmooth.smoothers.terms.random import Random
@@ -14,8 +15,31 @@ if TYPE_CHECKING:
 
 
 def remarks(fit: "Fit") -> list[str]:
-    if not fit.problem.design.storage.complete or is_opaque(fit.problem):
+    if is_opaque(fit.problem):
         return []
+    lines, is_against = _shape(fit) if isinstance(fit._linear_problem, Shaped) else ([], False)
+    return lines if is_against or not fit.problem.design.storage.complete else lines + _residuals(fit)
+
+
+def _shape(fit: Any) -> tuple[list[str], bool]:
+    """What it costs, and whether that is far more than chance would make it, even for a flat curve."""
+    linear, names = fit._linear, " and ".join(fit.problem.smoother.shapes)
+    active, count, rss, df = map(np.asarray, linear._read(Shaped.cost))
+    rise, is_known = np.maximum(np.asarray(linear.rss) - rss, 0), linear.problem.noise.known
+    with np.errstate(all="ignore"):
+        excess = rise / np.fmax(rss / (np.asarray(linear.n) - df), is_known)
+        cost = f"χ² by {value_range(rise, '.3g')}" if is_known else f"the RSS by {_percent(rise / rss)}"
+    is_against = excess > df + 4 * np.sqrt(2 * df)
+    said = f"{value_range(active, '.0f')} of {np.nanmax(count):.0f} constraints bind, and raise {cost}"
+    against = f"shape     {in_curves(is_against)}the data run against it. Compare a fit without `shape`"
+    return [f"shape     {names}: {said}", *[against] * bool(is_against.any())], bool(is_against.any())
+
+
+def _percent(shares: np.ndarray) -> str:
+    return value_range(100 * np.nan_to_num(shares, posinf=np.inf), ",.1f") + "%"
+
+
+def _residuals(fit: "Fit") -> list[str]:
     if fit.family is not None:
         with np.errstate(all="ignore"):
             return _dispersion(fit)

@@ -10,10 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxsmooth.engines.penalized.additive import AdditiveProblem
-from jaxsmooth.families.statistics import null_deviance
 from jaxsmooth.inference.significance import Estimates, Tests
 from jaxsmooth.inputs.arrays import is_traced
-from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.tables import new_table
 from jaxsmooth.results.terms import additive_problem, term_labels
@@ -96,9 +94,9 @@ def _solution(problem: AdditiveProblem, value: Array) -> tuple:
     """The arrays of `Estimates`, and the sum of squares about the mean."""
     lam, whitener, pilot = problem.lams(value), problem.exact_whitener(value), problem.response.pilot
     _, products, squares = problem.response.about(pilot.at[1:].set(0), problem.sums)
-    dfs, traces = 1 - problem._shrinkage(lam, whitener), problem._traces(lam, whitener)[:2]
+    (theta, dfs), traces = problem.estimates(value, whitener), problem._traces(lam, whitener)[:2]
     arrays = whitener, lam[:, None] * problem.penalties.diagonals(), problem.anchors(), dfs, traces
-    return problem._solve(whitener)[0], *arrays, squares - products[0] ** 2 / problem.gram[0, 0]
+    return theta, *arrays, squares - products[0] ** 2 / problem.gram[0, 0]
 
 
 def estimates_of(fit: Fit) -> tuple[Estimates, float]:
@@ -108,11 +106,11 @@ def estimates_of(fit: Fit) -> tuple[Estimates, float]:
     return Estimates._make([theta, whitener, sums, *rest, spread.sigma2, spread.freedom]), total
 
 
-def _unexplained(fit: Fit, rss: float, total: float) -> float:
+def _unexplained(fit: Any, rss: float, total: float) -> float:
     """1 − R². Under correlated errors the sums are of whitened rows, so it takes the rows themselves."""
     problem: Any = fit.problem
-    if isinstance(fit, FamilyFit):
-        return float(fit.deviance) / np.float64(fit._read_solved(null_deviance))
+    if fit.family is not None:
+        return float(fit.deviance) / np.float64(fit._null_deviance)
     if problem.design.correlation is None:
         return rss / total
     weights, residuals = np.asarray(fit.weights), np.nan_to_num(fit.residuals)
@@ -144,8 +142,8 @@ def summarize(fit: Fit) -> Summary:
     left_out, aic = max(fit.layout.size - n, 0), float(fit.aic)
     rows = f"n = {n:,}" + f" ({left_out:,} more left out, with a missing value or weight 0)" * bool(left_out)
     size, chosen = f"{rows}, df {readable(spread.df)}", f", λ {fit.method}" * bool(model.tuned)
-    if isinstance(fit, FamilyFit):
-        variances, dispersion = variances[:-1], float(fit.dispersion)
+    if fit.family is not None:
+        variances, dispersion = variances[:-1], float(fit.dispersion)  # type: ignore[attr-defined]
         lines = [
             " ".join(family_lines(fit)[0].split()[1:]) + f", dispersion {dispersion:.3g}" * (dispersion >= 0),
             size + chosen,

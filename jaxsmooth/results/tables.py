@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsmooth.families.quantile import Quantile
 from jaxsmooth.families.standard import Gamma
 from jaxsmooth.inputs.dates import NUMBERS, from_days, is_pandas
 from jaxsmooth.inputs.frames import read_new_x
@@ -17,7 +18,6 @@ from jaxsmooth.support.derivatives import slopes
 from jaxsmooth.support.optional import load
 
 _RESULTS = ("estimate", "se", "lower", "upper")
-FAMILY_COLUMNS = ("dispersion", "likelihood_ratio", "p_value")
 
 
 def own_x(fit: Fit) -> np.ndarray:
@@ -120,7 +120,7 @@ def noise_columns(fits: Any) -> dict[str, np.ndarray]:
     """For each curve of a batch or of some groups: σ̂, or what takes its place under a family."""
     if (family := fits.family) is None:
         return {"sigma": np.sqrt(fits.sigma2)}
-    found = family.parameters | {name: getattr(fits, name) for name in FAMILY_COLUMNS}
+    found = family.parameters | {name: getattr(fits, name) for name in family._columns}
     return {name: np.asarray(values) for name, values in found.items()}
 
 
@@ -178,6 +178,8 @@ def _compare_families(names: Iterable, fits: list[Any]) -> Any:
             "Some of these fits give y a probability and others a density, so their likelihoods do not "
             "compare. Keep counts and proportions apart from Gaussian and gamma fits."
         )
+    if len({float(fit.family.level) if isinstance(fit.family, Quantile) else None for fit in fits}) > 1:
+        raise ValueError("A quantile compares only with others of its level. Give fits of one level.")
     is_weighted = not np.isin(fits[0].weights, (0, 1)).all()
     if is_weighted and len({type(fit.family) for fit in fits} - {type(None), Gamma}) > 1:
         raise ValueError(

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Views:
     """Every plot draws on `ax`, or on a new figure, and returns the axes."""
 
+    _is_chart: Any = False  # whether its curves belong in one figure, over one set of data
+
     @property
     def terms(self: Any) -> tuple:
         """The `Fit` of each term of an additive model, by position or by name, as in `terms["s(age)"]`."""
@@ -102,7 +104,8 @@ class Views:
     ) -> Any:
         """The data, the curve and its band, or a derivative and its band.
 
-        A surface is drawn as contours. An additive model takes axes for each term, or one for y against ŷ.
+        Several quantiles make a chart. A surface is drawn as contours.
+        An additive model takes axes for each term, or one for y against ŷ.
 
         Args:
             ax: The axes to draw on.
@@ -119,7 +122,7 @@ class Views:
         from jaxsmooth.results.plot.axes import Options
         from jaxsmooth.results.plot.terms import draw_fit
 
-        has_formula = self.labels.encoder is not None
+        has_formula = self.labels.encoder is not None and not self._is_chart
         residuals = not has_formula if residuals is None else residuals
         rug = has_formula if rug is None else rug
         with task("plotting"):

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxsmooth.seam.design import Design
-from jaxsmooth.seam.scoring import Scorable, block_size, near, rounding_of
+from jaxsmooth.seam.scoring import Scorable, block_size, near, relaxed, rounding_of
 from jaxsmooth.status import worst
 from jaxsmooth.support.derivatives import with_derivatives
 from jaxsmooth.support.distinct import count_rows
@@ -34,6 +34,7 @@ class SamplingError(NamedTuple):
 
     variance: Callable[[Array, Any], Array]  # of the points and the derivative
     draw: Callable[[Array, Array, Any], Array]  # of a key and those. One key gives one function at any points
+    confined: Callable[[Array, Array], "Curve"] | None = None  # of a key and σ: a draw within any constraints
 
 
 class Curve(ABC):
@@ -135,6 +136,7 @@ class Problem(Scorable):
 def rougher(problem: Problem, value: Array, share: float) -> Array:
     """A lower λ. A fit that is nearly its unpenalised part may have missed a bend, and on few rows a large
     one. So it is also under this share of the sum of the eigenvalues, near which the first bend enters."""
+    problem = relaxed(problem)
     far = stop_gradient(10 * jnp.exp(problem.log_span()[1]))  # the further df there are that sum over λ
     if far.ndim:
         slope = _df_slope(near(problem.frozen(), far), far)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,6 +18,7 @@ from jaxsmooth.trees import filled_in, pytree, static
 if TYPE_CHECKING:
     from jaxsmooth.seam.smoother import Smoother
 
+S = TypeVar("S", bound="Scorable")
 DF_MARGIN = 1e-3  # the ends of a search lie this close, in df, to the smoothest and the roughest fit
 
 
@@ -37,6 +38,7 @@ class ScanPlan(NamedTuple):
     step: float = math.inf  # it takes up to four times as many, to keep its log steps below this
     first_df: float = math.inf  # it stops at this df, unless the best value lies there or y has finer detail
     kinked: bool = False  # whether the scores have kinks, and so many shallow dips
+    zooms: int = 0  # for a `stepwise` smoother, further scans between the neighbours of the best value
     block: int | None = None  # how many values or curves to work on side by side, to bound the memory
     totals_block: int | None = None  # the same, for a score that reads `totals` alone
     lanes: int = 1  # scores are fastest for a multiple of so many values, which fill a CPU's vectors
@@ -44,6 +46,7 @@ class ScanPlan(NamedTuple):
     rough_df: Callable[[Array], Array] | None = None  # df at a value, to about seven digits
     near: Callable[[Array], "Scorable"] | None = None  # a problem that is right to second order about a value
     for_refining: Callable[[Array], "Scorable"] | None = None  # of `for_scan`, given the best value so far
+    relaxed: Callable[[], Any] | None = None  # the problem without its constraints
     row_cost: float = 1  # of a search, where the smoothing spline's is 1
 
 
@@ -154,6 +157,12 @@ def near(problem: Scorable, value: Array) -> Scorable:
     """A frozen problem whose scores need be right only to second order about this value."""
     expansion = problem.scan_plan.near
     return problem if expansion is None else expansion(value)
+
+
+def relaxed(problem: S) -> S:
+    """The problem, or the batch, without any constraints on its curve."""
+    free = problem.scan_plan.relaxed
+    return problem if free is None else free()
 
 
 def search_work(problem: Scorable) -> float:

@@ -102,6 +102,7 @@ class Criterion:
     # loss(score, n) has the score's minimum, and gradients of about the same size in any units of y.
     loss: Callable[[Array, Array], Array] = static(default=lambda score, n: score)
     reads_rows: bool = static(default=True)
+    relaxes: bool = static(default=False)  # whether it is that of the fit without any constraints
 
     def current(self, problem: Scorable) -> Self:
         """The criterion for a compiled search of this problem, with what its score captures now."""
@@ -123,5 +124,7 @@ CRITERIA = {
     "cv": Criterion(name="CV", score=Partial(cv), loss=lambda score, n: jnp.log(score)),
     "gcv": Criterion(name="GCV", score=Partial(gcv), loss=lambda score, n: jnp.log(score), reads_rows=False),
     "aicc": Criterion(name="AICc", score=Partial(aicc), reads_rows=False),
-    "reml": Criterion(name="REML", score=Partial(reml), loss=lambda score, n: score / n, reads_rows=False),
+    "reml": Criterion(
+        name="REML", score=Partial(reml), loss=lambda score, n: score / n, reads_rows=False, relaxes=True
+    ),
 }

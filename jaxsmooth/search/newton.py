@@ -56,11 +56,12 @@ class Newton(Search):
 
     def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         objective = _Objective(problem.frozen(), criterion)
-        point, trial, _, at_df_limit, steps, path = stop_gradient(objective.lowest())
+        point, trial, radius, at_df_limit, steps, path = stop_gradient(objective.lowest())
         t = jnp.where(jnp.max(jnp.abs(trial - point.t)) <= _LAST_STEP, trial, point.t)
         slope, free = objective.free_slope(point)
         gain = -slope @ newton_step(slope, free, point.hessian, jnp.array(RADIUS))
         converged = at_df_limit | (objective.n * gain <= 1e-4 * objective.size(point))
+        converged |= problem.scan_plan.kinked & (radius < 100 * _LAST_STEP)  # at a jump in the score
         at_bound = at_df_limit | (t <= objective.lower) | (t >= objective.upper)
         choice = at_minimum(problem, criterion, t, at_bound, converged, path.filled(steps))
         outside = (t <= objective.rough) | (t >= objective.smooth)

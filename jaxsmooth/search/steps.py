@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 from jax.tree_util import Partial
@@ -29,12 +30,20 @@ class ScanSteps(Search):
     def choose(self, problem: Scorable, criterion: Criterion) -> Choice:
         frozen = problem.frozen()
 
-        def scan(df: Array, is_last: Array | bool) -> Path:
-            values = frozen.candidates(df)
-            return Path(values, stop_gradient(score_all(frozen, criterion, values)))
-
         def best(path: Path) -> Array:
             return jnp.argmax(ties_for_best(path.scores))
+
+        def zoom(values: Array, _: None = None) -> tuple[Array, Path]:
+            path = Path(values, stop_gradient(score_all(frozen, criterion, values)))
+            ends = values[jnp.clip(best(path) + np.array([-1, 1]), 0, len(values) - 1)]
+            return jnp.linspace(ends[0], ends[1], len(values)), path
+
+        def scan(df: Array, is_last: Array | bool) -> Path:
+            values, zooms = frozen.candidates(df), frozen.scan_plan.zooms
+            if not zooms:
+                return zoom(values)[1]
+            path = jax.tree.map(jnp.ravel, jax.lax.scan(zoom, values, length=1 + zooms)[1])
+            return take(path, jnp.argsort(jnp.abs(path.values - values[0])))
 
         def too_rough(path: Path) -> Array:
             return (best(path) > 0) & (frozen.totals(path.values[best(path)]).df > most_df(frozen))

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 
-from jaxsmooth.engines.penalized.model import Placed
+from jaxsmooth.engines.penalized.model import BasisProblem, Placed
+from jaxsmooth.engines.penalized.shaped import shaped
 from jaxsmooth.seam import Design, Problem, Smoother
 
 
@@ -51,6 +52,18 @@ class BasisSmoother(Smoother):
     def prepare_alone(self, design: Design, y: Array) -> Problem | None:
         """For one of many curves with a design each: a problem, with its y, whose totals come cheaper."""
         return None
+
+    @property
+    def shapes(self) -> tuple[str, ...]:
+        """The names of any that its curve must keep, or the curves of its terms."""
+        return ()
+
+    def constraints(self, basis: Any) -> Array:
+        """If it has `shapes`: the rows C with Cθ ≥ 0, on its basis."""
+        raise TypeError(f"{type(self).__name__} takes no `shape`.")
+
+    def constrained(self, problem: BasisProblem) -> BasisProblem:
+        return shaped(problem, [self.constraints(problem.basis)] if self.shapes else [])
 
     def period_of(self, column: int) -> Any:
         """The period with which its curves repeat along a column of x, or None."""

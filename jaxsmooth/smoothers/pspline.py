@@ -18,6 +18,7 @@ from jaxsmooth.engines.penalized.model import Placed
 from jaxsmooth.engines.penalized.spectral import OnePenalty
 from jaxsmooth.engines.penalized.spectrum import Spectrum
 from jaxsmooth.seam import Design, Problem
+from jaxsmooth.smoothers import shapes
 from jaxsmooth.smoothers.terms.term import Block, Term
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support import checks
@@ -50,6 +51,8 @@ class PSpline(Term):
         period: Makes the curve and its derivatives repeat. `bounds` then span one period, and the knots
             lie inside it. A count spaces them equally, by default from min x, so that the fit is smooth
             in the period. An array without `bounds` is taken modulo the period, beside a knot at 0.
+        shape: `"increasing"`, `"decreasing"`, `"convex"`, `"concave"`, or a pair of them. It holds at every
+            x. REML and `df` set λ as if it were not there, and other criteria judge the constrained fit.
     """
 
     lam: Any = traced(default=None, ndim=0)
@@ -60,12 +63,16 @@ class PSpline(Term):
     penalty: str | None = static(default=None)
     order: int | None = static(default=None)
     period: Any = traced(default=None, ndim=0, unit="length")
+    shape: Any = static(default=None)
 
     def __post_init__(self) -> None:
         if isinstance(self.knots, int | float | np.number) and not isinstance(self.knots, Count):
             checks.require_count(self.knots, "knots", 0, checks.MAX_BASIS_SIZE, _FEWER_KNOTS)
             object.__setattr__(self, "knots", Count(self.knots))
         checks.require_count(self.degree, "degree", 0, checks.MAX_DEGREE)
+        shapes.check(self.shape, self.degree, self.period is not None)
+        if isinstance(self.shape, list):
+            object.__setattr__(self, "shape", tuple(self.shape))
         checks.require_name(self.basis, "basis", _PENALTIES)
         checks.require_name(self._penalty, "penalty", ("derivative", "difference", "ridge"))
         if self._penalty not in _PENALTIES[self.basis]:
@@ -108,6 +115,15 @@ class PSpline(Term):
         return self.period
 
     @property
+    def shapes(self) -> tuple[str, ...]:
+        return shapes.names_of(self.shape)
+
+    def constraints(self, basis: Any) -> Array:
+        if isinstance(basis, Spline):
+            return shapes.constraints(self.shape, basis.pieces) @ basis.directions
+        return shapes.constraints(self.shape, basis)
+
+    @property
     def size(self) -> int:
         """The number of basis functions."""
         count = self._knots if isinstance(self._knots, Count) else self._knots.shape[-1]
@@ -136,7 +152,7 @@ class PSpline(Term):
         return Placed(spline, status, spline.model())
 
     def prepare_alone(self, design: Design, y: Array) -> Problem | None:
-        fits_band = self.period is None and 1 <= self._order <= self.degree <= 3
+        fits_band = self.period is None and not self.shape and 1 <= self._order <= self.degree <= 3
         if not (fits_band and self.size <= min(banded.MAX_SIZE, len(y) // 2)):
             return None
         placed: Any = self._placed(design)

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxsmooth.core.build import Request, build
-from jaxsmooth.errors.options import Errors, series_labels
+from jaxsmooth.errors.options import Errors, require_one_level, series_labels
 from jaxsmooth.families.family import Family
 from jaxsmooth.inputs.alignment import require_aligned
 from jaxsmooth.inputs.frames import name_of, read_labelled
@@ -45,6 +45,7 @@ def fit_groups(
     `groups` has a label for each row, and a row whose label is missing is left out. The other arguments
     are those of `fit`. A group with too little data gets NaN and a warning.
     """
+    require_one_level(family)
     require_aligned(
         x=x, y=y, groups=groups, weights=weights, sigma=sigma, offset=offset, by=series_labels(errors)
     )

@@ -14,8 +14,9 @@ from jaxsmooth.core import repeats
 from jaxsmooth.core.build import Request
 from jaxsmooth.core.options import map_search, read_options
 from jaxsmooth.core.tuning import Tuning
-from jaxsmooth.errors.model import ErrorModel, Independent, map_columns
+from jaxsmooth.errors.model import ErrorModel, Independent, Solution, map_columns
 from jaxsmooth.errors.options import read_errors
+from jaxsmooth.errors.quantiles import QuantileFindings
 from jaxsmooth.families.problem import LaplaceProblem
 from jaxsmooth.inputs.arrays import as_batch, batch_shape, is_traced
 from jaxsmooth.inputs.labels import UNLABELLED, Labels
@@ -25,6 +26,7 @@ from jaxsmooth.inputs.settings import in_days, with_levels
 from jaxsmooth.inputs.sharded import everywhere
 from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
+from jaxsmooth.results.quantiles import QuantileFit
 from jaxsmooth.results.text import advise, explain
 from jaxsmooth.seam import Problem, Smoother
 from jaxsmooth.smoothers.modelled import BasisSmoother
@@ -152,10 +154,17 @@ def _fit(plan: Plan, batches: Sequence[Batch]) -> list[Fit]:
     errors = map_columns(lambda _, column: tuple(batch.rows(column) for batch in batches), errors)
     solutions, fits = errors.laid_out(problems, layouts).solve(problems, tuning.current(problems[-1])), []
     for batch, solution, layout in zip(batches, solutions, layouts, strict=True):
-        kind = FamilyFit if isinstance(solution.problem, LaplaceProblem) else Fit
-        fits.append(kind(**solution._asdict(), layout=layout, method=tuning.method, labels=labels))
+        fits.append(
+            _kind_of(solution)(**solution._asdict(), layout=layout, method=tuning.method, labels=labels)
+        )
         batch.done(fits[-1])
     return fits
+
+
+def _kind_of(solution: Solution) -> Callable[..., Fit]:
+    if isinstance(solution.findings, QuantileFindings):
+        return QuantileFit.of
+    return FamilyFit if isinstance(solution.problem, LaplaceProblem) else Fit
 
 
 def _fit_one(plan: Plan, batches: Sequence[Batch], smoother: Smoother) -> Fit:

@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsmooth.engines.penalized.shaped import Shaped
 from jaxsmooth.errors.options import Errors
 from jaxsmooth.inference.posterior import Chains, Prior, run_chains
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.seam import Problem, Smoother, block_size
 from jaxsmooth.seam.either import on_own_side
+from jaxsmooth.seam.scoring import relaxed
 from jaxsmooth.status import FIRST_FAILURE
 from jaxsmooth.support.checks import MAX_REPEATS, require, require_count, require_level, require_name
 from jaxsmooth.support.loops import map_blocks
@@ -128,7 +130,9 @@ def sample(
 
 @compiled("shape")
 def _chains(key: Array, problem: Problem, status: Array, prior: Prior, lam: Any, shape: tuple) -> Chains:
-    found = on_own_side(lambda problem: run_chains(key, problem, prior, lam, shape), problem.frozen())
+    found = on_own_side(
+        lambda problem: run_chains(key, relaxed(problem), prior, lam, shape), problem.frozen()
+    )
     return jax.tree.map(lambda leaf: jnp.where(status < FIRST_FAILURE, leaf, jnp.nan), found)
 
 
@@ -136,6 +140,8 @@ def _chains(key: Array, problem: Problem, status: Array, prior: Prior, lam: Any,
 def _curves(key: Array, problem: Problem, chains: Chains, x: Array, deriv: int) -> Array:
     def draw(problem: Problem, item: tuple[Array, Array, Array]) -> Array:
         key, lam, sigma = item
+        if isinstance(problem, Shaped):
+            return problem.curve_of(problem.confinement(lam)(sigma * problem.theta_error(key, lam)))(x, deriv)
         return problem.curve(lam)(x, deriv) + sigma * problem.draw_error(key, lam, x, deriv)
 
     items = jax.random.split(key, chains.lam.size), chains.lam.ravel(), chains.sigma.ravel()

@@ -18,6 +18,7 @@ from jaxsmooth.seam import Design
 from jaxsmooth.support.loops import in_any_curve, map_chunks
 
 TILE = 32
+Widths = Callable[[Array], Array]  # the bandwidth at some targets
 
 
 class AtRows(NamedTuple):
@@ -28,25 +29,25 @@ class AtRows(NamedTuple):
     left_out: Array  # the residual of the fit without the row, or +inf
 
 
-def at_points(design: Design, fit: tuple[Kernel, int, Array], x: Array, deriv: int, use: Callable) -> Array:
+def at_points(design: Design, fit: tuple[Kernel, int, Widths], x: Array, deriv: int, use: Callable) -> Array:
     """use(rows l(x)) for this kernel, degree and bandwidth, and NaN where a window has too few data."""
 
     def one_tile(x: Array) -> Array:
-        window = kernels.window(*fit, design.levels, design.level_count, x[:, None])
+        window = kernels.window(*fit[:2], fit[2](x[:, None]), design.levels, design.level_count, x[:, None])
         result = use(local_rows(window, design.x, design.weights[None], deriv)[0])
         return jnp.where(window.size.reshape(-1, *[1] * (result.ndim - 1)) > deriv, result, jnp.nan)
 
     return map_chunks(one_tile, x, TILE)
 
 
-def at_rows(design: Design, kernel: Kernel, degree: int, bandwidth: Array, y: Array, tied: Array) -> AtRows:
+def at_rows(design: Design, kernel: Kernel, degree: int, widths: Widths, y: Array, tied: Array) -> AtRows:
     """Fit without each row, then put it back: at an isolated x, 1 − Lᵢᵢ would round to 0."""
     weights, everyone, levels = design.weights, jnp.arange(len(y)), (design.levels, design.level_count)
 
     def one_tile(rows: Array) -> AtRows:
         alone = (weights[rows] > 0) & ~tied[rows]
         x = design.x[rows, None]
-        window = kernels.window(kernel, degree, bandwidth, *levels, x, skip=alone[:, None])
+        window = kernels.window(kernel, degree, widths(x), *levels, x, skip=alone[:, None])
         others = jnp.where(rows[:, None] == everyone[None], 0, weights[None])
         matrix, gain = local_rows(window, design.x, others, 0)
         left_out = y[rows] - matrix @ y

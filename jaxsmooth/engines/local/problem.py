@@ -14,7 +14,7 @@ from jax.lax import stop_gradient
 from jaxsmooth.dense.kernels import Kernel
 from jaxsmooth.engines.local import cells, exact, proxies, sweep, walk
 from jaxsmooth.engines.local.cells import Cells
-from jaxsmooth.engines.local.exact import AtRows
+from jaxsmooth.engines.local.exact import AtRows, Widths
 from jaxsmooth.engines.spacing import detail_df, offset_of, smallest_gap, width_for_df
 from jaxsmooth.seam import Curve, Design, Problem, ScanPlan, Smoother, Totals
 from jaxsmooth.seam.problem import SamplingError, live_squares, with_y
@@ -50,6 +50,13 @@ class LocalProblem(Problem):
     def is_small(self) -> bool:
         return self.level.shape[-1] <= MAX_EXACT_ROWS
 
+    @property
+    def centred(self) -> Array:
+        return self.y - self.response.offset
+
+    def widths(self, value: Array) -> Widths:
+        return lambda x: value
+
     def respond(self, y: Array) -> Response:
         offset = offset_of(y, self.design.weights)
         if self.is_small:
@@ -61,11 +68,11 @@ class LocalProblem(Problem):
         return Totals(*self._either(_fast_totals, _exact_totals, value))
 
     def leverage(self, value: Array) -> Array:
-        leverage = self._either(_fast_at_rows, _exact_at_rows, value).leverage
+        leverage = self._either(_fast_at_rows, exact_at_rows, value).leverage
         return jnp.where(self.design.weights > 0, leverage, 0)
 
     def left_out_squares(self, value: Array) -> Array:
-        return self._either(_fast_cv, lambda problem, h: _squares(problem, _exact_at_rows(problem, h)), value)
+        return self._either(_fast_cv, lambda problem, h: _squares(problem, exact_at_rows(problem, h)), value)
 
     def fitted(self, value: Array) -> Array:
         def defined(problem: LocalProblem, h: Array) -> Array:
@@ -79,7 +86,8 @@ class LocalProblem(Problem):
         return LocalCurve(problem=self, bandwidth=value)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
-        return exact.at_points(self.design, (self.kernel, self.degree, value), x, deriv, lambda rows: rows)
+        fit = self.kernel, self.degree, self.widths(value)
+        return exact.at_points(self.design, fit, x, deriv, lambda rows: rows)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         return self.sampling_error(value, None).variance(x, deriv)
@@ -100,7 +108,8 @@ class LocalProblem(Problem):
         def fast(problem: LocalProblem, h: Array, x: Array, factors: Any) -> Array:
             # The square of a kernel needs more proxies than the kernel.
             tree = problem._tree(factors, variance) if variance else problem.response.tree
-            return _fast_points(tree, h, x, jnp.asarray(len(x)), deriv, variance)
+            fitted, gain = walk.at_points(tree, problem.widths(h), x, jnp.asarray(len(x)), deriv, variance)
+            return gain if variance else fitted
 
         defined = partial(_exact_points, deriv=deriv)
         if len(x) * len(self.level) <= _FEW_PAIRS:
@@ -123,7 +132,7 @@ class LocalProblem(Problem):
         return jnp.log(width_for_df(self.design, df)) + math.log(self.kernel.peak(self.degree))
 
     def _detail_df(self) -> Array:
-        return detail_df(self.design.x, _centred(self), self.design.weights)
+        return detail_df(self.design.x, self.centred, self.design.weights)
 
     def for_scan(self) -> Self:
         """On very large data, cells or wider nodes: the scan is far faster, and good to six digits."""
@@ -224,27 +233,22 @@ def prepare(smoother: Smoother, design: Design, kernel: Kernel, degree: int) -> 
     )
 
 
-def _centred(problem: LocalProblem) -> Array:
-    return problem.y - problem.response.offset
-
-
-def _exact_at_rows(problem: LocalProblem, h: Array) -> AtRows:
-    return exact.at_rows(problem.design, problem.kernel, problem.degree, h, _centred(problem), problem.tied)
+def exact_at_rows(problem: LocalProblem, h: Array) -> AtRows:
+    fit = problem.kernel, problem.degree, problem.widths(h)
+    return exact.at_rows(problem.design, *fit, problem.centred, problem.tied)
 
 
 def _exact_totals(problem: LocalProblem, h: Array) -> Array:
-    fit, weights = _exact_at_rows(problem, h), problem.design.weights
-    residuals = jnp.where(weights > 0, _centred(problem) - fit.fitted, 0)
+    fit, weights = exact_at_rows(problem, h), problem.design.weights
+    residuals = jnp.where(weights > 0, problem.centred - fit.fitted, 0)
     return jnp.stack([weights @ residuals**2, jnp.sum(jnp.where(weights > 0, fit.leverage, 0))])
 
 
 def _exact_points(problem: LocalProblem, h: Array, x: Array, factors: Array | None, deriv: int) -> Array:
     def use(rows: Array) -> Array:
-        return (
-            rows @ _centred(problem) if factors is None else rows**2 @ ratio(factors, problem.design.weights)
-        )
+        return rows @ problem.centred if factors is None else rows**2 @ ratio(factors, problem.design.weights)
 
-    return exact.at_points(problem.design, (problem.kernel, problem.degree, h), x, deriv, use)
+    return exact.at_points(problem.design, (problem.kernel, problem.degree, problem.widths(h)), x, deriv, use)
 
 
 def _resolved(problem: LocalProblem, squares: Array) -> Array:
@@ -269,7 +273,7 @@ def _to_rows(problem: LocalProblem, by_level: tuple) -> AtRows:
     leverage = share * (1 - slack)
     # The other rows at the same x keep their part of the level's leverage.
     slack += jnp.where(problem.tied, (1 - share) * (1 - slack), 0)
-    own_residual = residual + jnp.where(problem.tied, _centred(problem) - level_mean, 0)
+    own_residual = residual + jnp.where(problem.tied, problem.centred - level_mean, 0)
     left_out = jnp.where(slack > 0, ratio(own_residual, slack), jnp.inf)
     return AtRows(level_mean - residual, leverage, left_out)
 
@@ -298,26 +302,10 @@ def _fast_fitted(problem: LocalProblem, h: Array) -> Array:
     apart = x != problem.design.levels[problem.level]  # rows of weight 0, at an x of their own
 
     def with_predictions() -> Array:
-        slot = jnp.cumsum(apart) - 1
-        points = x.at[jnp.where(apart, slot, len(x))].set(x, mode="drop")
-        predictions = _fast_points(problem.response.tree, h, points, slot[-1] + 1, 0, False)
-        return jnp.where(apart, predictions[slot], fitted)
+        predictions, _ = walk.at_some(problem.response.tree, problem.widths(h), x, apart)
+        return jnp.where(apart, predictions, fitted)
 
     return jax.lax.cond(jnp.any(apart), with_predictions, lambda: fitted)
-
-
-def _fast_points(tree: proxies.Tree, h: Array, x: Array, count: Array, deriv: int, variance: bool) -> Array:
-    """The fit, or its variance, at the first `count` points."""
-    block = max(1, min(256 if on_cpu() else block_length(32), len(x)))
-    blocks = jnp.pad(x, (0, -len(x) % block + block * (len(x) == 0))).reshape(-1, 1, block)
-
-    def one_block(step: Array, results: Array) -> Array:
-        active = step * block + jnp.arange(block) < count
-        fit = walk.fit(tree, h, blocks[step], active=active, deriv=deriv, variance=variance)
-        return results.at[step].set(jnp.where(fit.size > deriv, fit.gain if variance else fit.value, jnp.nan))
-
-    steps = -(-count // block) if len(blocks) > 1 else 1
-    return jax.lax.fori_loop(0, steps, one_block, jnp.zeros_like(blocks)).ravel()[: len(x)]
 
 
 def _squares(problem: LocalProblem, fit: AtRows) -> Array:

@@ -15,8 +15,10 @@ from jax.typing import ArrayLike
 
 from jaxsmooth.dense import kernels
 from jaxsmooth.dense.kernels import Kernel, Window
+from jaxsmooth.engines.local.exact import Widths
 from jaxsmooth.engines.local.proxies import Tree, eliminate, span
 from jaxsmooth.support.hardware import on_cpu
+from jaxsmooth.support.loops import block_length
 from jaxsmooth.support.numerics import ratio
 from jaxsmooth.support.programs import in_haste
 from jaxsmooth.trees import select
@@ -127,6 +129,31 @@ def fit(
     first = _Pass(identity, zero + usual_depth, jnp.array(True), jnp.array(0), zero, zero)
     final = (_in_passes if on_cpu() else _in_strides)(walker, solve, first)
     return LocalFit(final.value, final.gain, window.size)
+
+
+def at_points(tree: Tree, widths: Widths, x: Array, count: Array, deriv: int, variance: bool) -> tuple:
+    """The value and the gain at the first `count` points, and NaN where a window has too few data."""
+    block = max(1, min(256 if on_cpu() else block_length(32), len(x)))
+    blocks = jnp.pad(x, (0, -len(x) % block + block * (len(x) == 0))).reshape(-1, 1, block)
+
+    def one_block(step: Array, results: tuple) -> tuple:
+        active, points = step * block + jnp.arange(block) < count, blocks[step]
+        *found, size = fit(tree, widths(points), points, active=active, deriv=deriv, variance=variance)
+        return tuple(
+            whole.at[step].set(jnp.where(size > deriv, own, jnp.nan))
+            for whole, own in zip(results, found, strict=True)
+        )
+
+    steps = -(-count // block) if len(blocks) > 1 else 1
+    results = jax.lax.fori_loop(0, steps, one_block, (jnp.zeros_like(blocks),) * 2)
+    return tuple(whole.ravel()[: len(x)] for whole in results)
+
+
+def at_some(tree: Tree, widths: Widths, x: Array, wanted: Array) -> tuple:
+    """The same where `wanted`, at no cost for the other points."""
+    slot = jnp.cumsum(wanted) - 1
+    points = x.at[jnp.where(wanted, slot, len(x))].set(x, mode="drop")
+    return tuple(own[slot] for own in at_points(tree, widths, points, slot[-1] + 1, 0, False))
 
 
 def _in_passes(walker: Callable[[_Pass], "_Walk"], solve: Callable[..., _Pass], first: _Pass) -> _Pass:

@@ -117,6 +117,10 @@ class AdditiveProblem(JointProblem):
     def _sums(self, y: Array, pilot: Array | None) -> Residuals:
         return super()._sums(y - self.design.x[:, -1] if self.model.offset else y, pilot)
 
+    def estimates(self, value: Array, whitener: Array) -> tuple[Array, Array]:
+        """θ and `unknown_dfs`, given the `exact_whitener`."""
+        return self._solve(whitener)[0], 1 - self._shrinkage(self.lams(value), whitener)
+
     def term_dfs(self, value: Array) -> Array:
         return jax.ops.segment_sum(self.unknown_dfs(value), self.model.owners, len(self.model.places))
 
@@ -175,7 +179,7 @@ class AdditiveProblem(JointProblem):
         freedom = jnp.maximum(self.penalties.diagonals() @ self.unknown_dfs(value), 1)
         return lam * jnp.where(random, -3 * self._estimated / freedom, 1)
 
-    def _penalty_times(self, value: Array, thetas: Array) -> Array:
+    def _bias_times(self, value: Array, thetas: Array) -> Array:
         return self.penalties.times(self._bias_lams(value), thetas)
 
     def roughened(self, value: Array, share: float) -> tuple[Self, Array]:

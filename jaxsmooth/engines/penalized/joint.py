@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import correlated_gram
 from jaxsmooth.engines.penalized.misfit import misfits
-from jaxsmooth.engines.penalized.model import BasisProblem, Model, Use
+from jaxsmooth.engines.penalized.model import BasisProblem, Model, Placed, Use
 from jaxsmooth.engines.penalized.penalties import (
     Penalties,
     Traces,
@@ -312,9 +312,9 @@ class JointProblem(BasisProblem):
         """Another BᵀWB of the same rows, with the same exact zeros."""
         return sums.informed(jnp.diag(self.gram) > 0)
 
-    def reweighted(self, design: Design) -> "JointProblem":
+    def reweighted(self, design: Design) -> BasisProblem:
         gram = self._informed(self.model.gram(design))
-        return self.model.problem(design, gram, smoother=self.smoother, status=self.status)
+        return Placed(self.smoother, self.status, self.model).problem(design, gram)
 
     def correlated(self, design: Design) -> Self:
         matrix = self._informed(Gram(correlated_gram(self.basis, design, jnp.eye(self.basis.size)))).matrix

@@ -226,9 +226,8 @@ class MixedProblem(AdditiveProblem):
         return self._fold(shared @ square_root(filling), _times(local, _times(within, _whiteners(within))))
 
     def rows_of(self, value: Array, functionals: Array) -> Array:
-        whitener, design = without(self.exact_whitener(value), self._idle()[:, None]), self.design
-        thetas = self._divide(whitener, functionals)
-        return jax.vmap(lambda theta: design.weigh(self.basis.evaluate(design.x, theta, 0)))(thetas)
+        whitener = without(self.exact_whitener(value), self._idle()[:, None])
+        return self._rows_from(self._divide(whitener, functionals))
 
     def correlated(self, design: Design) -> Self:
         basis, correlation = self.model.basis, design.correlation

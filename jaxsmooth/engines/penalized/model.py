@@ -14,7 +14,7 @@ from jax.lax import stop_gradient
 from jaxsmooth import linalg
 from jaxsmooth.engines.bases.basis import Basis, BasisCurve
 from jaxsmooth.engines.penalized.sums import Gram, Residuals, rooted_gram
-from jaxsmooth.seam import Design, Problem, Smoother
+from jaxsmooth.seam import Curve, Design, Problem
 from jaxsmooth.seam.problem import SamplingError
 from jaxsmooth.status import Status
 from jaxsmooth.support.derivatives import with_derivatives
@@ -46,12 +46,13 @@ class Model(ABC):
 
 
 class Placed(NamedTuple):
-    smoother: Smoother  # with its knots and bounds filled in
+    smoother: Any  # a `BasisSmoother`, with its knots and bounds filled in
     status: Array  # whether those are valid
     model: Model
 
     def problem(self, design: Design, gram: Gram | None = None) -> "BasisProblem":
-        return self.model.problem(design, gram, smoother=self.smoother, status=self.status)
+        problem = self.model.problem(design, gram, smoother=self.smoother, status=self.status)
+        return self.smoother.constrained(problem)
 
 
 @pytree
@@ -86,6 +87,14 @@ class BasisProblem(Problem):
     def _penalty_times(self, value: Array, thetas: Array) -> Array:
         """P(λ) @ thetas."""
 
+    def _bias_times(self, value: Array, thetas: Array) -> Array:
+        """The same, for the penalty that the sampling error lacks beside the posterior."""
+        return self._penalty_times(value, thetas)
+
+    def confinement(self, value: Array) -> Callable[[Array], Array] | None:
+        """If it has constraints: from an error in the unconstrained θ, to the θ that is then fitted."""
+        return None
+
     def explain(self, status: Status) -> str:
         """Where the cause of a status lies, to follow its message."""
         return ""
@@ -114,7 +123,7 @@ class BasisProblem(Problem):
         return with_derivatives(sums, type(self)._sums, self, y, sums.pilot)
 
     def reweighted(self, design: Design) -> "BasisProblem":
-        return self.model.problem(design, None, smoother=self.smoother, status=self.status)
+        return Placed(self.smoother, self.status, self.model).problem(design)
 
     def curve(self, value: Array) -> BasisCurve:
         return self.curve_of(self.theta(value))
@@ -133,7 +142,7 @@ class BasisProblem(Problem):
         return apply(apply(inverse))
 
     def leverage(self, value: Array) -> Array:
-        return self.with_covariance(_hat_diagonal, value, at_data=True)
+        return self.with_covariance(hat_diagonal, value, at_data=True)
 
     def variance(self, value: Array, x: Array, deriv: int) -> Array:
         def at(self: BasisProblem, directions: Array, variances: Array, x: Array) -> Array:
@@ -141,10 +150,13 @@ class BasisProblem(Problem):
 
         return self.with_covariance(at, value, x)
 
-    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+    def theta_error(self, key: Array, value: Array) -> Array:
+        """A draw with the posterior's covariance, at σ² = 1."""
         normals = jax.random.normal(key, (self.basis.size,))
-        theta = self.with_covariance(lambda _, d, v, normals: d @ (jnp.sqrt(v) * normals), value, normals)
-        return self.basis.evaluate(x, theta, deriv)
+        return self.with_covariance(lambda _, d, v, normals: d @ (jnp.sqrt(v) * normals), value, normals)
+
+    def draw_error(self, key: Array, value: Array, x: Array, deriv: int) -> Array:
+        return self.basis.evaluate(x, self.theta_error(key, value), deriv)
 
     def sampling_root(self, value: Array, factors: Array | None) -> Array:
         """R with RRᵀ the covariance of θ, which is (BᵀWB + P)⁻¹ BᵀW diag(factors) B (BᵀWB + P)⁻¹."""
@@ -153,9 +165,7 @@ class BasisProblem(Problem):
             self: BasisProblem, directions: Array, variances: Array, value: Array, factors: Any
         ) -> Array:
             whitener, design = directions * jnp.sqrt(variances)[None], self.design
-            filling = jnp.eye(len(whitener)) - whitener.T @ self._penalty_times(
-                value, whitener
-            )  # needs no rows
+            filling = jnp.eye(len(whitener)) - whitener.T @ self._bias_times(value, whitener)  # needs no rows
             if factors is not None:
                 filling += self.basis.gram(replace(design, weights=design.weights * (factors - 1)), whitener)
             return whitener @ square_root(filling)
@@ -167,7 +177,14 @@ class BasisProblem(Problem):
         return SamplingError(
             lambda x, deriv: self.basis.squares(x, root, jnp.ones(root.shape[1]), deriv),
             lambda key, x, deriv: self.basis.evaluate(x, self.draw_along(root, key), deriv),
+            self.confined_draws(value, root, self.curve_of),
         )
+
+    def confined_draws(self, value: Array, root: Array, curve_of: Callable[[Array], Curve]) -> Any:
+        """The last entry of a `SamplingError` with this root."""
+        if (confine := self.confinement(value)) is None:
+            return None
+        return lambda key, sd: curve_of(confine(sd * self.draw_along(root, key)))
 
     def draw_along(self, root: Array, key: Array) -> Array:
         """Unknowns whose covariance has this root."""
@@ -179,8 +196,10 @@ class BasisProblem(Problem):
         def solve(_: BasisProblem, directions: Array, variances: Array, functionals: Array) -> Array:
             return (functionals @ directions * variances[None]) @ directions.T
 
-        thetas, design = self.with_covariance(solve, value, functionals, at_data=True), self.design
-        return jax.vmap(lambda theta: design.weigh(self.basis.evaluate(design.x, theta, 0)))(thetas)
+        return self._rows_from(self.with_covariance(solve, value, functionals, at_data=True))
+
+    def _rows_from(self, thetas: Array) -> Array:
+        return jax.vmap(lambda theta: self.design.weigh(self.basis.evaluate(self.design.x, theta, 0)))(thetas)
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:
         return self.rows_of(value, self.basis.rows(x, deriv))
@@ -196,7 +215,7 @@ def square_root(matrix: Array) -> Array:
     return vectors @ (jnp.diag(roots) + change / (roots[:, None] + roots[None])) @ vectors.T
 
 
-def _hat_diagonal(problem: BasisProblem, directions: Array, variances: Array) -> Array:
+def hat_diagonal(problem: BasisProblem, directions: Array, variances: Array) -> Array:
     basis, design = problem.basis, problem.design
     own = basis.squares(design.x, directions, variances, 0)
     if design.correlation is None:

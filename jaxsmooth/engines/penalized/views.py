@@ -60,6 +60,7 @@ class View(Problem):
         return SamplingError(
             lambda x, deriv: self._squares(root, x, deriv),
             lambda key, x, deriv: basis.evaluate(x, restrict(self.whole.draw_along(root, key)), deriv),
+            self.whole.confined_draws(value, root, self.curve_of),
         )
 
     def rows(self, value: Array, x: Array, deriv: int) -> Array:

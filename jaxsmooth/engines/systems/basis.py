@@ -70,8 +70,8 @@ class BasisSystem(System):
     def sums(self, weights: Array) -> Any:
         return self.problem._informed(self.problem.model.gram(replace(self.problem.design, weights=weights)))
 
-    def factor(self, value: Array, sums: Any) -> Factor:
-        return _Factor(replace(self.problem, sums=sums), self.problem.lams(jnp.ravel(value)))
+    def factor(self, value: Array, sums: Any) -> "BasisFactor":
+        return BasisFactor(replace(self.problem, sums=sums), self.problem.lams(jnp.ravel(value)))
 
     def pull(self, value: Array, unknowns: Array) -> Array:
         return self.problem.penalties.times(self.problem.lams(jnp.ravel(value)), unknowns[:, None])[:, 0]
@@ -91,7 +91,7 @@ class BasisSystem(System):
         return replace(self.problem, design=design, y=y, sums=sums, response=response).misfits()
 
 
-class _Factor(Factor):
+class BasisFactor(Factor):
     def __init__(self, problem: JointProblem, lam: Array) -> None:
         self.problem, self.lam, self.whitener = problem, lam, problem.whitener(lam)
 

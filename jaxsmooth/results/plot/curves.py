@@ -76,7 +76,7 @@ def folding(fit: Fit, column: int, x: np.ndarray, axis: Any, name: str) -> Calla
 def estimates(fit: Fit, x: np.ndarray, options: Options) -> list[np.ndarray]:
     """The curve and any band, in NumPy, since Matplotlib would iterate in JAX."""
     plain, (deriv, level, kind, *_) = fit.in_days, options
-    banded = kind is not None and np.isfinite(fit.sigma2)
+    banded = kind is not None and np.isfinite(fit.sigma2).any()
     curves = plain._plotted_band(x, deriv, level, str(kind)) if banded else (plain.predict(x, deriv),)
     return list(map(np.asarray, curves))
 

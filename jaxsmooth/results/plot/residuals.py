@@ -12,6 +12,7 @@ from jaxsmooth.families.predictive import chances_around
 from jaxsmooth.results.family import FamilyFit
 from jaxsmooth.results.fit import Fit
 from jaxsmooth.results.plot.axes import name_axis, on_axis, one_axes, panels, plt, scatter
+from jaxsmooth.results.quantiles import QuantileFit
 from jaxsmooth.results.tables import own_x
 from jaxsmooth.results.terms import TermFit
 from jaxsmooth.seam import Problem
@@ -64,6 +65,9 @@ def _residuals_of(fit: Fit) -> tuple[np.ndarray, str]:
         return np.where(
             np.asarray(fit.weights) > 0, ndtri(np.clip(chances, 1e-16, 1 - 1e-16)), np.nan
         ), "quantile residual"
+    if isinstance(fit, QuantileFit):
+        residuals = np.where(np.asarray(fit.weights) > 0, fit.residuals, np.nan)
+        return residuals / np.nanstd(residuals), "residual, over their s.d."
     with np.errstate(all="ignore"):
         scale = np.sqrt(fit._spread.sigma2)
         return np.asarray(fit.layout.restore(fit._read(_standardised))) / scale, "standardised residual"

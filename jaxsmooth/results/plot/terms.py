@@ -21,6 +21,7 @@ from jaxsmooth.results.plot.axes import (
     rug,
     scatter,
 )
+from jaxsmooth.results.plot.centiles import draw_chart
 from jaxsmooth.results.plot.curves import (
     curve_grid,
     draw_agreement,
@@ -46,6 +47,8 @@ Panel = tuple[str, Callable[[Any, Options], Any]]  # a title, and what draws it
 
 def draw_fit(fit: Fit, ax: Any, options: Options) -> Any:
     smoother = fit._own_smoother
+    if fit._is_chart:
+        return draw_chart(fit, ax, options)
     if smoother.x_ndim == 1 and fit.status.ndim == 1:
         names = fit.labels.y if len(fit.labels.y) > 1 else range(len(fit.status))
         return draw_several([(fit, len(names))], names, fit.__getitem__, ax, options)

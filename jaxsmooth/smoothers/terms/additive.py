@@ -17,6 +17,7 @@ from jaxsmooth.engines.penalized.additive import AdditiveModel
 from jaxsmooth.engines.penalized.mixed import Bordered, MixedModel
 from jaxsmooth.engines.penalized.model import Placed
 from jaxsmooth.engines.penalized.penalties import Diagonal
+from jaxsmooth.engines.penalized.shaped import shaped
 from jaxsmooth.seam import Design, Problem
 from jaxsmooth.smoothers.modelled import Coding
 from jaxsmooth.smoothers.several import FEWER_KNOTS, Composite
@@ -24,7 +25,7 @@ from jaxsmooth.smoothers.terms.random import Random
 from jaxsmooth.smoothers.terms.term import Block, Term
 from jaxsmooth.status import Status, flag, worst
 from jaxsmooth.support.checks import MAX_BASIS_SIZE, MAX_MATRIX_ENTRIES, require_basis_size
-from jaxsmooth.trees import Several, fields_of, pytree, static, traced
+from jaxsmooth.trees import Several, fields_of, pytree, static, take, traced
 
 _MANY_LEVELS = " Each level of a factor counts, but for the random terms on the largest `factor`."
 _FEW_EFFECTS = 64  # so many on one factor are no dearer as ordinary functions, which take any correlation
@@ -142,6 +143,18 @@ class Additive(Composite):
     @property
     def has_fixed_basis(self) -> bool:
         return super().has_fixed_basis and not self.offset
+
+    @property
+    def shapes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for term in self.terms for name in term.shapes))
+
+    def constrained(self, problem: Any) -> Any:
+        def of_term(j: int) -> Array:
+            (stack, member), own, basis = problem.model.places[j], problem.model.unknowns(j), problem.basis
+            rows = self.terms[j].constraints(take(basis.stacks[stack].basis, member))[:, 1:]
+            return jnp.pad(rows, ((0, 0), (own.start, basis.size - own.stop)))
+
+        return shaped(problem, [of_term(j) for j, term in enumerate(self.terms) if term.shapes])
 
     def prepare(self, design: Design) -> Problem:
         def block_of(term: Any, columns: Array, is_eliminated: bool) -> Block:

@@ -84,6 +84,15 @@ class By(ManyPenalties, Term):
     def period_of(self, column: int) -> Any:
         return self.term.period_of(column) if column < self.term.width else None
 
+    @property
+    def shapes(self) -> tuple[str, ...]:
+        return self.term.shapes
+
+    def constraints(self, basis: Any) -> jax.Array:
+        copies, size = self._shape
+        rows = jnp.kron(np.eye(copies), self.term.constraints(basis.inner)[:, -size:])
+        return jnp.pad(rows, ((0, 0), (1, 0)))
+
     def describe(self, names: list[str]) -> str:
         own = self.term.describe(names[:-1])
         return f"{own[:-1]}, by={names[-1]})" if self.term.lams else f"{own}:{names[-1]}"

@@ -48,6 +48,8 @@ class Tensor(Composite, Term):
             raise TypeError(f"`margins` must be a list of jaxsmooth.PSpline, not {self.margins!r}.")
         if len(self.margins) not in (2, 3):
             raise ValueError(f"Tensor takes two or three `margins`, not {len(self.margins)}.")
+        if any(margin.shapes for margin in self.margins):
+            raise ValueError("A surface takes no `shape`. Leave it out, or give each variable its own term.")
         object.__setattr__(self, "margins", Several(self.margins))
 
     @property
