@@ -36,7 +36,8 @@ def test_a_span_that_is_too_small_or_no_share_names_the_remedy():
     with pytest.raises(ValueError, match="share of the rows"):
         js.fit(X, Y, js.Loess(span=1.5))
     fit = jax.jit(lambda span: js.fit(X, Y, js.Loess(span=span)))(0.04)
-    assert fit.status == js.Status.SPAN_TOO_SMALL and np.isnan(fit.fitted).all()
+    assert fit.status == js.Status.SPAN_TOO_SMALL
+    assert np.isnan(fit.fitted).all()
 
 
 def test_with_robust_errors_it_ignores_outliers():

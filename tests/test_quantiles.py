@@ -82,7 +82,8 @@ def test_the_default_spline_follows_no_outlier_and_no_run_of_zeros():
     wild = js.fit(X, np.where(rng.uniform(size=500) < 0.05, -9999, Y), family=js.Quantile(0.55))
     assert np.abs(wild.predict(AT) - law(AT).ppf(0.5 / 0.95)).max() < 0.25
     rain = js.fit(X, rng.exponential(3, 500) * (rng.uniform(size=500) < 0.8 * X), family=js.Quantile(0.5))
-    assert np.abs(rain.predict(AT[:20])).max() < 0.05 and 0.5 < rain.predict(0.95) < 2.5
+    assert np.abs(rain.predict(AT[:20])).max() < 0.05
+    assert 0.5 < rain.predict(0.95) < 2.5
 
 
 def test_the_gradient_is_that_of_finite_differences():

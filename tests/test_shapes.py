@@ -61,7 +61,9 @@ def test_data_against_the_shape_give_a_constant_and_the_summary_says_so():
     fit = js.fit(X, -Y, RISING)
     assert_allclose(fit.predict(WIDE), -Y.mean(), atol=1e-10)
     rise = 100 * (np.var(Y) * 120 / js.fit(X, -Y, js.PSpline(knots=8)).rss - 1)
-    assert f"{rise:,.1f}%" in repr(fit) and "run against" in repr(fit) and "correlated" not in repr(fit)
+    assert f"{rise:,.1f}%" in repr(fit)
+    assert "run against" in repr(fit)
+    assert "correlated" not in repr(fit)
     assert "against" not in repr(js.fit(X, Y + 4 * X, RISING))
 
 
@@ -124,7 +126,9 @@ def test_inverse_reads_the_curve_and_its_band_backwards():
         brentq(lambda x, j=j: fit.band(x, kind="prediction", weights=3)[j] + 0.4, 0.05, 0.9) for j in (0, 1)
     ]
     assert_allclose([lower[0], upper[0]], ends, atol=1e-5)
-    assert upper[1] == upper[2] == np.inf and np.isnan(estimate[2:]).all() and np.isnan(lower[3])
+    assert upper[1] == upper[2] == np.inf
+    assert np.isnan(estimate[2:]).all()
+    assert np.isnan(lower[3])
     assert_allclose(lower[2], X.max())
     assert_allclose(jax.grad(lambda y: fit.inverse(y).estimate)(-0.4), 1 / fit.predict(estimate[0], deriv=1))
 

@@ -20,7 +20,7 @@ from jaxsmooth.results.fit import Fit, lacking, lazy
 from jaxsmooth.seam import Problem
 from jaxsmooth.support.loops import map_batch
 from jaxsmooth.support.programs import compiled
-from jaxsmooth.support.text import value_range
+from jaxsmooth.support.text import in_curves, value_range
 from jaxsmooth.trees import fields_of, pytree, take
 
 _WHY = "A quantile is not linear in y, and has no likelihood"
@@ -31,7 +31,7 @@ _DERIV = {bands.predict: -1, bands.band: -2, bands.draws: -2}  # its place among
 class _Chart(NamedTuple):
     """Every level of a curve, along an axis that follows the batch's. The levels share it."""
 
-    problem: Problem
+    problem: Any
     value: Array
     place: Array  # in the batch, which keys the draws
 
@@ -102,7 +102,7 @@ class QuantileFit(Fit):
         part = SomeTerms.of(self.chart.problem, kept[None])
         return replace(self, chart=self.chart._replace(problem=part), labels=labels)
 
-    def _with_band(self, x_new: Any, deriv: int, level: float, kind: str, *rest: Any) -> Any:  # type: ignore[override]
+    def _with_band(self, x_new: Any, deriv: int, level: float, kind: str, *rest: Any) -> Any:
         if kind == "prediction":
             raise ValueError("A quantile has no prediction band. For one, fit Quantile([0.025, 0.975]).")
         return super()._with_band(x_new, deriv, level, kind, *rest)
