@@ -17,7 +17,7 @@ from jaxsmooth.families.family import Family
 from jaxsmooth.families.pinball import Pinball
 from jaxsmooth.inference.noise import relative_means
 from jaxsmooth.seam import Design
-from jaxsmooth.support.numerics import ratio
+from jaxsmooth.support.numerics import ratio, rough_order
 from jaxsmooth.trees import traced
 
 _WIDTH, _DF = 0.5, 8.0  # of the rule for the width, which takes a curve to have so many df
@@ -57,7 +57,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, values: Array, weights: Array) -> "Sample":
         last = jnp.max(values, where=weights > 0, initial=-jnp.inf)
-        order = jnp.argsort(jnp.where(weights > 0, values, jnp.inf))
+        order = rough_order(jnp.where(weights > 0, values, jnp.inf))
         values, weights = jnp.where(weights > 0, values, last)[order], weights[order] / jnp.sum(weights)
         return cls(values, jnp.cumsum(weights) - weights / 2)
 

@@ -31,6 +31,7 @@ def _shape(fit: Any) -> tuple[list[str], bool]:
         cost = f"χ² by {value_range(rise, '.3g')}" if is_known else f"the RSS by {_percent(rise / rss)}"
     is_against = excess > df + 4 * np.sqrt(2 * df)
     said = f"{value_range(active, '.0f')} of {np.nanmax(count):.0f} constraints bind, and raise {cost}"
+    said = said if np.nanmax(active) else "no constraint binds"
     against = f"shape     {in_curves(is_against)}the data run against it. Compare a fit without `shape`"
     return [f"shape     {names}: {said}", *[against] * bool(is_against.any())], bool(is_against.any())
 

@@ -44,3 +44,13 @@ def extremes(values: Array, where: Array) -> tuple[Array, Array]:
 def sum_each(*terms: Array, axis: int = 0) -> tuple[Array, ...]:
     """Each one's sum, in a single pass that stores none of them. It has no reverse-mode derivative."""
     return jax.lax.reduce(terms, (0.0,) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (axis,))
+
+
+def rough_order(values: Array) -> Array:
+    """`argsort` in a quarter of the time, by sorting integers whose last bits hold the index.
+
+    So values that differ only in those bits may be out of order.
+    """
+    bits, mask = stop_gradient(values).view("int64"), 2 ** len(values).bit_length() - 1
+    keys = jnp.where(bits < 0, bits ^ np.iinfo("int64").max, bits)
+    return jax.lax.sort(keys & ~mask | jnp.arange(len(values)), is_stable=False) & mask
