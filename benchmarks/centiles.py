@@ -23,6 +23,7 @@ STUDIES = {
     "Gamma noise that grows": (500, lambda x: stats.gamma(2, bend(x), 0.1 + 0.4 * x)),
     "Exponential noise that grows": (500, lambda x: stats.expon(bend(x), 0.1 + 0.9 * x)),
     "Log-normal noise whose skew grows": (500, lambda x: stats.lognorm(0.2 + x, bend(x))),
+    "Log-normal about exp(5x)": (500, lambda x: stats.lognorm(0.5, 0, np.exp(5 * x))),
     "Gaussian": (500, lambda x: stats.norm(bend(x), 0.4)),
     "Gaussian, 60 rows": (60, lambda x: stats.norm(bend(x), 0.4)),
     "Gaussian about a line": (500, lambda x: stats.norm(x, 0.4)),
@@ -95,15 +96,15 @@ def check_quantiles(repeats: int, peers: int) -> None:
         x = np.sort(np.random.default_rng(0).uniform(size=n))
         y, truth = law(x).rvs((repeats, n), random_state=1), law(at).ppf(LEVELS[:, None])[:, None]
         theirs = np.nan
-        if peers and installed(R("", "qgam")):
+        if name != "Cauchy" and installed(R("", "qgam")):  # there it runs for minutes
             found = run_r(_PEER, x=x, y=y[:peers], at=at, levels=LEVELS).reshape(peers, len(LEVELS), -1)
             theirs = np.sqrt(np.mean((found.swapaxes(0, 1) - truth) ** 2, axis=(1, 2)))
         for smoother in (js.SmoothingSpline(), js.PSpline(knots=16)):
             fit = js.fit(x, y, smoother, family=js.Quantile(LEVELS))
             curves, (lower, upper) = np.asarray(fit.predict(at)), fit.band(at)
-            errors = np.sqrt(np.mean((curves - truth)[:, : peers or None] ** 2, axis=(1, 2)))
+            errors = np.sqrt(np.mean((curves - truth)[:, :peers] ** 2, axis=(1, 2)))
             shares, covered = law(at).cdf(curves), np.asarray((lower <= truth) & (truth <= upper))
-            results = shares.mean((1, 2)), covered.mean((1, 2)), errors / theirs if peers else errors
+            results = shares.mean((1, 2)), covered.mean((1, 2)), errors / theirs
             print(f"{name:<35}{type(smoother).__name__:<17}", *np.round(results, 3), flush=True)
 
 
@@ -125,7 +126,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.centiles", description=__doc__)
     parser.add_argument("study", choices=["quantiles", "inverse"])
     parser.add_argument("--repeats", type=int, default=200)
-    parser.add_argument("--peers", type=int, default=30, help="how many of the data sets qgam fits too")
+    parser.add_argument("--peers", type=int, default=20, help="how many of the data sets qgam fits too")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     (check_inverse if arguments.study == "inverse" else check_quantiles)(arguments.repeats, arguments.peers)

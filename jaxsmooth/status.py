@@ -84,7 +84,8 @@ _MESSAGES = {
     Status.BAD_PARAMETER: "A parameter of the `family` is out of its range. Correct it.",
     Status.SPAN_TOO_SMALL: (
         "`span` is too small for `degree`: a window must give weight to degree + 1 distinct x, and its "
-        "farthest row gets none. Raise `span`, or lower `degree`."
+        "farthest row gets none. Raise `span`, or lower `degree`. "
+        "Even a span of 1 needs degree + 2 distinct x."
     ),
     Status.NAN_SCORE: "The `criterion` is NaN at every value tried. Make it return a number.",
     Status.DF_UNREACHABLE: "No fit has this `df`. Ask for one within the smoother's limits.",

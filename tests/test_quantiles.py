@@ -33,7 +33,15 @@ def test_new_points_fall_under_each_curve_at_its_level_and_bands_cover():
     covered = ((lower < truth) & (truth < upper)).mean((1, 2))
     assert ((covered > 0.9) & (covered < 0.99)).all()
     frame = fit.to_frame([0.5])
+    assert_allclose(fit[:, 7].predict(WIDE), fit.predict(WIDE)[:, 7])
     assert_allclose(frame.query("level == 0.1 and curve == 7").estimate, fit[1][7].predict(0.5))
+
+
+def test_a_curve_that_grows_with_its_noise_is_followed_to_the_end():
+    growth = stats.lognorm(0.5, 0, np.exp(6 * X))
+    fit = js.fit(X, growth.rvs((40, 500), random_state=1), SPLINE, family=js.Quantile(LEVELS))
+    truth = stats.lognorm(0.5, 0, np.exp(6 * 0.99)).ppf(LEVELS)
+    assert_allclose(fit.predict(0.99).mean(1), truth, rtol=0.1)
 
 
 def test_the_minimum_of_the_loss_is_scipys():
@@ -65,6 +73,8 @@ def test_curves_are_sorted_wherever_they_are_read(chart):
     )
     for values in (*chart.band(WIDE), chart.draws(jax.random.key(0), WIDE, count=8)):
         assert np.diff(np.asarray(values)[[1, 2, 0]], axis=0).min() >= 0
+    assert len(chart[0].plot_residuals()) == 3
+    assert_allclose((chart.band(AT)[1] - chart.predict(AT)) / chart.se(AT), 1.96, atol=0.01)
     assert_allclose(chart.residuals, Y[None] - np.asarray(chart.fitted))
     assert_allclose(chart.share_below, np.mean(np.asarray(chart.residuals) < 0, axis=1))
 
@@ -79,7 +89,7 @@ def test_units_order_gaps_and_a_given_lam_change_nothing(chart):
 
 def test_the_default_spline_follows_no_outlier_and_no_run_of_zeros():
     rng = np.random.default_rng(0)
-    wild = js.fit(X, np.where(rng.uniform(size=500) < 0.05, -9999, Y), family=js.Quantile(0.55))
+    wild = js.fit(X, np.where(rng.uniform(size=500) < 0.05, -1e20, Y), family=js.Quantile(0.55))
     assert np.abs(wild.predict(AT) - law(AT).ppf(0.5 / 0.95)).max() < 0.25
     rain = js.fit(X, rng.exponential(3, 500) * (rng.uniform(size=500) < 0.8 * X), family=js.Quantile(0.5))
     assert np.abs(rain.predict(AT[:20])).max() < 0.05

@@ -21,7 +21,7 @@ from jaxsmooth.errors.model import ErrorModel, Findings, Solution
 from jaxsmooth.errors.neighbours import Neighbours
 from jaxsmooth.families.pinball import Pinball, minimize
 from jaxsmooth.families.problem import working_problem
-from jaxsmooth.families.quantile import Quantile, Sample, calibrated, noise_scales
+from jaxsmooth.families.quantile import Quantile, Sample, WorkingNoise, calibrated, noise_scales
 from jaxsmooth.inputs.arrays import as_setting
 from jaxsmooth.inputs.observations import Observations
 from jaxsmooth.seam import Noise, Problem, Smoother
@@ -45,6 +45,10 @@ class QuantileFindings(Findings):
     y: Array
     weights: Array
     has_levels: bool = static()  # whether they run along the first axis
+
+    def advice(self, status: Status) -> str | None:
+        said = "The quantile did not settle. If the data have next to no noise, give `df` or fit the mean."
+        return said if status == Status.NOT_CONVERGED else None
 
 
 @pytree
@@ -107,6 +111,7 @@ class _State(NamedTuple):
     fitted: Array
     residuals: Array  # about those of the fits without each row
     loss: Pinball
+    noise: Noise
     settled: Array
 
 
@@ -115,8 +120,10 @@ def _tamed(batch: Problem) -> tuple[Problem, Array]:
     """The problem with its wild y drawn in, and the least noise that is told from none."""
 
     def one(curve: Problem) -> tuple:
-        low, middle, high = Sample.of(curve.y, curve.design.weights).quantiles(0.05, 0.5, 0.95)
-        y = jnp.where(high > low, jnp.clip(curve.y, 2 * low - high, 2 * high - low), curve.y)
+        ends = Sample.of(curve.y, curve.design.weights).quantiles(0.5, 0.05, 0.95, 0.25, 0.75)
+        middle, ranges = ends[0], (ends[2::2] - ends[1::2]) * np.array([2, 100])
+        reach = jnp.min(ranges, where=ranges > 0, initial=jnp.inf)
+        y = jnp.clip(curve.y, middle - reach, middle + reach)
         size = jnp.max(jnp.abs(y - middle), where=curve.design.weights > 0, initial=0)
         least = 1e-5 * size + 1e-12 * jnp.abs(middle) + 1e-30
         return y, curve.respond(y), rounding_of(curve.design.squares(y)), least
@@ -136,7 +143,8 @@ def _first_state(batch: Problem, *rest: Any) -> _State:
         scales = noise_scales(curve.design, residuals - median, least)
         loss, shift = calibrated(curve.design, level, residuals, scales, inflation)
         fitted = jnp.where(live, fitted + shift, 0)
-        return _State(level, curve.y, inflation, least, fitted, residuals - shift, loss, level > 0)
+        noise = WorkingNoise.of(curve.design, loss)
+        return _State(level, curve.y, inflation, least, fitted, residuals - shift, loss, noise, level > 0)
 
     return map_curves(one, batch, *rest)
 
@@ -161,7 +169,7 @@ def _working(batch: Problem, state: _State) -> tuple[Problem, _State]:
     def one(curve: Problem, state: _State) -> tuple[Problem, _State]:
         scales = noise_scales(curve.design, state.residuals, state.least)
         loss, _ = calibrated(curve.design, state.level, state.residuals, scales, state.inflation)
-        state = state._replace(loss=loss)
+        state = state._replace(loss=loss, noise=WorkingNoise.of(curve.design, loss))
         return working_problem(curve, loss.information, _response(state), Noise(known=True)), state
 
     working, state = map_curves(one, batch, state)
@@ -192,6 +200,7 @@ def _finish(batch: Problem, choice: Choice, state: _State) -> tuple[Problem, Cho
         bad = flag(~_is_share(state.level), Status.BAD_PARAMETER)
         status = worst(bad, first_cause(choice.status, flag(~state.settled, Status.NOT_CONVERGED)))
         value = jnp.where(status < FIRST_FAILURE, choice.value, jnp.nan)
-        return with_y(curve, _response(state)), choice._replace(value=value, status=status)
+        problem = replace(with_y(curve, _response(state)), noise=state.noise)
+        return problem, choice._replace(value=value, status=status)
 
     return map_curves(one, batch, choice, state)

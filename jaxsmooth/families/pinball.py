@@ -35,7 +35,7 @@ class Pinball(NamedTuple):
         """They vanish far from the curve. Damping adds a share of those of a parabola above the loss."""
         u = jnp.abs(residuals / self.widths)
         beyond = jax.nn.sigmoid(-u)
-        return self.rates / self.widths**2 * (beyond * (1 - beyond) + damping / (4 + 2 * u))
+        return self.rates / self.widths**2 * (beyond * (1 - beyond) + damping / jnp.minimum(4 + 2 * u, 1e5))
 
     @property
     def information(self) -> Array:

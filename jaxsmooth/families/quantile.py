@@ -5,7 +5,7 @@ and a rate, at which its information is the estimate's precision. They also move
 that the width would bring.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jax.scipy.special import logit
 from jaxsmooth.families.family import Family
 from jaxsmooth.families.pinball import Pinball
 from jaxsmooth.inference.noise import relative_means
-from jaxsmooth.seam import Design
+from jaxsmooth.seam import Design, Noise
+from jaxsmooth.seam.scoring import Scale
 from jaxsmooth.support.numerics import ratio, rough_order
-from jaxsmooth.trees import traced
+from jaxsmooth.trees import pytree, static, traced
 
 _WIDTH, _DF = 0.5, 8.0  # of the rule for the width, which takes a curve to have so many df
 
@@ -72,8 +73,9 @@ def _mean(design: Design, values: Array) -> Array:
 def noise_scales(design: Design, residuals: Array, least: Array) -> Array:
     """About the size of each row's residual. A wild one counts for no more than several ordinary ones."""
     sizes = jnp.abs(residuals) + least
-    typical = Sample.of(sizes, design.weights).quantiles(0.75)[0]
-    typical = jnp.maximum(typical, _mean(design, jnp.sqrt(sizes)) ** 2 / 3)  # in case most y are equal
+    most, nearly_all = Sample.of(sizes, design.weights).quantiles(0.75, 0.95)
+    rest = _mean(design, jnp.sqrt(jnp.minimum(sizes, nearly_all))) ** 2 / 3  # in case most y are equal
+    typical = jnp.clip(rest, most, 30 * most)
     sizes = jnp.minimum(sizes, 6 * typical)
     return _mean(design, sizes) * relative_means(design, sizes)
 
@@ -96,5 +98,27 @@ def calibrated(design: Design, level: Array, residuals: Array, scales: Array, in
     moved = shares @ jax.nn.sigmoid((ends[1] - errors) / width)
     most = jnp.minimum(3.4 * share**2 / spread + 4 / n, spread / 2)  # that a smooth density would ask for
     moved = jnp.clip(moved, level - most, level + most)
-    rates = share / ((spread - share) * inflation) * n * shares
+    # Rates in proportion to the widths leave the plain pinball loss. Inverse variances would gain a little,
+    # but a curve that bends most where it is noisiest, as in growth, would then be far too stiff there.
+    factors = shares * scales / (shares**2 @ scales)
+    rates = factors * share / ((spread - share) * inflation)
     return Pinball(moved, rates, width * scales, share), ends[1] * scales
+
+
+@pytree
+class WorkingNoise(Noise):
+    """That of the working response, whose variances are known, but match the weights only on average."""
+
+    known: bool = static(default=True)
+    factors: Array
+
+    @classmethod
+    def of(cls, design: Design, loss: Pinball) -> Self:
+        return cls(factors=loss.rates / _mean(design, loss.rates))
+
+    @property
+    def may_vary(self) -> bool:
+        return True
+
+    def scale(self, spread: Any, n: Array) -> Scale:
+        return Scale(spread.sigma2, spread.freedom, lambda _: self.factors)

@@ -308,22 +308,30 @@ class Fit(Predictions, Views):
         return on_own_side(lambda problem: problem.curve(self.choice.value).to_scipy(), self.problem)
 
     def __getitem__(self, index: Any) -> "Fit":
-        """A curve of a batch, by its place or its column's name. A slice, places or a mask gives a batch."""
+        """A curve of a batch, by its place or its column's name. A slice, places or a mask gives a batch.
+
+        `fit[:, j]` picks along a later axis.
+        """
         if not self.status.ndim:
             raise TypeError("This fit is one curve, not a batch, so it cannot be indexed.")
-        if isinstance(index, str) and self.status.ndim > 1:
-            raise KeyError(f"The columns run along the last axis of the batch. Use fit[i][{index!r}].")
-        index = self.labels.find(index) if isinstance(index, str) else np.arange(len(self.status))[index]
+        axis = self.status.ndim - 1 if isinstance(index, str) else 0
+        if isinstance(index, tuple) and 0 < len(index) <= self.status.ndim:
+            if any(not isinstance(own, slice) or own != slice(None) for own in index[:-1]):
+                raise IndexError("Index one axis at a time, as in fit[i][j] or fit[:, j].")
+            axis, index = len(index) - 1, index[-1]
+        count = self.status.shape[axis]
+        index = self.labels.find(index) if isinstance(index, str) else np.arange(count)[index]
         if np.ndim(index) > 1 or not np.size(index):
             raise IndexError(
                 "That picks no row of curves. Give a place, a slice, a list of places or a mask."
             )
 
         def pick(leaf: Array) -> Array:
-            return leaf[index] if len(leaf) == len(self.status) else leaf if np.ndim(index) else leaf[0]
+            own = index if leaf.shape[axis] == count else slice(None) if np.ndim(index) else 0
+            return leaf[(slice(None),) * axis + (own,)]
 
-        found = jax.tree.map(pick, self)
-        return replace(found, labels=self.labels.of_curves(index) if self.status.ndim == 1 else self.labels)
+        labels = self.labels.of_curves(index) if axis == self.status.ndim - 1 else self.labels
+        return replace(jax.tree.map(pick, self), labels=labels)
 
     def __repr__(self) -> str:
         return summary(self)

@@ -57,8 +57,8 @@ def inverse(fit: Any, y: Any, level: float, kind: str | None, weights: Any, sigm
     found, turns = _inverse(fit.in_days, flat, level, weights, sigma, kind)
     if not is_traced(turns) and np.all(turns):
         raise ValueError(
-            "The curve does not only rise or only fall, so it has no inverse. "
-            'Fit PSpline(shape="increasing") or "decreasing", and check that the data follow that shape.'
+            "The curve turns or is flat, so it has no inverse. If it turns, give a PSpline the `shape` "
+            '"increasing" or "decreasing". If it is flat under a shape, the data may run against that.'
         )
     parts = [namespace(own).asarray(own)[..., : y.size].reshape(fit.status.shape + y.shape) for own in found]
     unit = fit.labels.variable().kind

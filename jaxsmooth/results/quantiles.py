@@ -72,7 +72,7 @@ class QuantileFit(Fit):
     @property
     def _starts_with_levels(self) -> bool:
         """Whether the first axis of the batch runs over the levels."""
-        return bool(self.rank.ndim) and len(self.rank) > 1
+        return bool(self.rank.ndim and np.ptp(np.asarray(self.rank), axis=0).any())
 
     _is_chart = property(lambda self: self._starts_with_levels and self.status.ndim == 1)
 
@@ -93,6 +93,7 @@ class QuantileFit(Fit):
 
     def _at(self, function: Callable, x_new: Any, deriv: int, *rest: Any, **more: Any) -> Any:
         points, layout, shape = self._points(x_new, deriv)
+        function = _standard_error if function is bands.standard_error else function
         return self._at_points(self._read_sorted(function, points, *rest, **more), layout, shape)
 
     def _without(self, exclude: Any) -> Any:
@@ -144,7 +145,7 @@ class QuantileFit(Fit):
         level, below = np.asarray(self.family.level), value_range(self.share_below, ".3g")
         lines = [f"deviance  {value_range(self.deviance)}", f"below it  {below}"]
         is_far = np.minimum(level, 1 - level) * np.asarray(self.n) < np.asarray(self.df)
-        said = "fewer rows lie beyond the level than the curve has df, so it and its band lie too far inward"
+        said = "fewer rows lie beyond the level than the curve has df, so it follows single rows"
         return lines + [f"level     {in_curves(is_far)}{said}"] * bool(is_far.any())
 
     def to_frame(self, *args: Any, **options: Any) -> Any:
@@ -172,6 +173,11 @@ def _losses(problem: Problem, value: Array, rows: QuantileFindings, fitted: Arra
     return jnp.sum(Quantile(level=rows.level).deviance(rows.y, fitted, rows.weights)), below
 
 
+def _standard_error(problem: Problem, value: Array, spread: bands.Spread, x: Array, deriv: int) -> Array:
+    """That of the band. The textbook's would not follow the noise."""
+    return jnp.sqrt(bands.error_of(problem, value, spread, x, deriv, True).variance)
+
+
 def _sorted(_: Problem, __: Array, chart: _Chart, rank: Array, *rest: Any) -> Any:
     """A function of `bands` for the level of this rank."""
     *rest, function, own = rest  # type: ignore[assignment]
@@ -185,7 +191,7 @@ def _sorted(_: Problem, __: Array, chart: _Chart, rank: Array, *rest: Any) -> An
     found, deriv = each(rest), _DERIV.get(function, 0)
     if len(chart.place) == 1:
         return take(found, 0)
-    if function is not bands.standard_error and not (deriv and rest[deriv]):
+    if function is not _standard_error and not (deriv and rest[deriv]):
         return jax.tree.map(lambda own: jnp.sort(own, axis=0)[rank], found)  # limits keep their coverage
     # Slopes and errors follow the curve that has this rank at each point.
     if function is bands.draws:

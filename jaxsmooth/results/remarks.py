@@ -23,16 +23,20 @@ def remarks(fit: "Fit") -> list[str]:
 
 def _shape(fit: Any) -> tuple[list[str], bool]:
     """What it costs, and whether that is far more than chance would make it, even for a flat curve."""
-    linear, names = fit._linear, " and ".join(fit.problem.smoother.shapes)
+    linear, smoother = fit._linear, fit.problem.smoother
+    names = ", ".join(
+        " and ".join(own.shapes) for own in getattr(smoother, "terms", [smoother]) if own.shapes
+    )
     active, count, rss, df = map(np.asarray, linear._read(Shaped.cost))
     rise, is_known = np.maximum(np.asarray(linear.rss) - rss, 0), linear.problem.noise.known
     with np.errstate(all="ignore"):
         excess = rise / np.fmax(rss / (np.asarray(linear.n) - df), is_known)
         cost = f"χ² by {value_range(rise, '.3g')}" if is_known else f"the RSS by {_percent(rise / rss)}"
-    is_against = excess > df + 4 * np.sqrt(2 * df)
+    lost = np.maximum(df - np.asarray(linear.df), 1)
+    is_against = excess > 3 + lost + 3 * np.sqrt(2 * lost)
     said = f"{value_range(active, '.0f')} of {np.nanmax(count):.0f} constraints bind, and raise {cost}"
     said = said if np.nanmax(active) else "no constraint binds"
-    against = f"shape     {in_curves(is_against)}the data run against it. Compare a fit without `shape`"
+    against = f"shape     {in_curves(is_against)}the data run against it, or turn too fast for the knots"
     return [f"shape     {names}: {said}", *[against] * bool(is_against.any())], bool(is_against.any())
 
 

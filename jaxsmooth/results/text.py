@@ -33,7 +33,7 @@ def summary(fit: "Fit") -> str:
     names = f" of {fit.labels}" * bool(str(fit.labels))
     batch = f"{' × '.join(map(str, fit.status.shape))} curves, " * bool(fit.status.ndim)
     bound_count = np.count_nonzero(np.asarray(fit.at_bound))
-    ended = f"for {bound_count} curves" if fit.status.ndim else "yes"
+    ended = f"for {bound_count:,} of the curves" if fit.status.ndim else "yes"
     lines = [
         f"{kind} fit{names}: {batch}n = {value_range(fit.n, ',')}",
         f"  {smoother.tuned.replace('lam', 'λ'):<10}{value_range(fit.choice.value)}, {fit.method}",

@@ -34,6 +34,8 @@ def draw_chart(fit: Any, ax: Any, options: Options) -> Any:
         raise ValueError("A chart has one variable, and perhaps a few groups. Pick a level: fit[i].plot().")
 
     axes = panels(ax, len(groups), columns=3) if factors else [one_axes(ax)]
+    for panel in axes[1 : len(groups)] if ax is None else ():
+        panel.sharey(axes[0])
     names, levels = fit.labels.x_names(x.shape[1]), np.asarray(fit.family.level)
     colours = plt.colormaps["viridis"](np.linspace(0, 0.85, len(levels)))
     options = options._replace(kind=options.kind if len(levels) <= COLOURS else None)

@@ -23,9 +23,10 @@ _KINDS = ("x", "fitted", "qq", "acf")
 
 def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
     fit._require_single("plot_residuals")
-    if kind is not None:
-        require_name(kind, "kind", _KINDS)
     whole = fit.whole if isinstance(fit, TermFit) else fit
+    kinds = [own for own in _KINDS if own != "qq" or not isinstance(fit, QuantileFit)]
+    if kind is not None:
+        require_name(kind, "kind", kinds)
     residuals, name = _residuals_of(whole)
     used = np.isfinite(residuals)
     if not (fit.sigma2 > 0 and used.any()):
@@ -51,14 +52,14 @@ def draw_residuals(fit: Fit, ax: Any, kind: str | None) -> Any:
 
     if kind is not None or isinstance(ax, plt.Axes):
         return draw(kind or _KINDS[0], one_axes(ax))
-    axes = panels(ax, len(_KINDS), columns=2)
-    for each, panel in zip(_KINDS, axes, strict=False):
+    axes = panels(ax, len(kinds), columns=2 if len(kinds) == 4 else 3)
+    for each, panel in zip(kinds, axes, strict=False):
         draw(each, panel)
     return axes
 
 
 def _residuals_of(fit: Fit) -> tuple[np.ndarray, str]:
-    """Standard normal if the model is right. Under a family they are randomised quantile residuals."""
+    """Standard normal if the model is right. A family's are randomised, and a quantile's are its scores."""
     if isinstance(fit, FamilyFit) and (ends := fit._read_solved(chances_around)) is not None:
         lower, upper = (np.asarray(fit.layout.restore(end)) for end in ends)
         chances = lower + np.random.default_rng(0).uniform(size=len(lower)) * (upper - lower)
@@ -66,8 +67,11 @@ def _residuals_of(fit: Fit) -> tuple[np.ndarray, str]:
             np.asarray(fit.weights) > 0, ndtri(np.clip(chances, 1e-16, 1 - 1e-16)), np.nan
         ), "quantile residual"
     if isinstance(fit, QuantileFit):
-        residuals = np.where(np.asarray(fit.weights) > 0, fit.residuals, np.nan)
-        return residuals / np.nanstd(residuals), "residual, over their s.d."
+        level, residuals = (
+            float(fit.family.level),
+            np.where(np.asarray(fit.weights) > 0, fit.residuals, np.nan),
+        )
+        return (level - np.heaviside(-residuals, 0.5)) / np.sqrt(level * (1 - level)), "side of the curve"
     with np.errstate(all="ignore"):
         scale = np.sqrt(fit._spread.sigma2)
         return np.asarray(fit.layout.restore(fit._read(_standardised))) / scale, "standardised residual"
