@@ -1,6 +1,8 @@
 """Jobs for quantiles, shapes and loess. `python -m benchmarks.centiles` checks their bands."""
 
 import argparse
+import contextlib
+import subprocess
 import warnings
 from functools import partial
 
@@ -97,8 +99,9 @@ def check_quantiles(repeats: int, peers: int) -> None:
         y, truth = law(x).rvs((repeats, n), random_state=1), law(at).ppf(LEVELS[:, None])[:, None]
         theirs = np.nan
         if name != "Cauchy" and installed(R("", "qgam")):  # there it runs for minutes
-            found = run_r(_PEER, x=x, y=y[:peers], at=at, levels=LEVELS).reshape(peers, len(LEVELS), -1)
-            theirs = np.sqrt(np.mean((found.swapaxes(0, 1) - truth) ** 2, axis=(1, 2)))
+            with contextlib.suppress(subprocess.CalledProcessError):
+                found = run_r(_PEER, x=x, y=y[:peers], at=at, levels=LEVELS).reshape(peers, len(LEVELS), -1)
+                theirs = np.sqrt(np.mean((found.swapaxes(0, 1) - truth) ** 2, axis=(1, 2)))
         for smoother in (js.SmoothingSpline(), js.PSpline(knots=16)):
             fit = js.fit(x, y, smoother, family=js.Quantile(LEVELS))
             curves, (lower, upper) = np.asarray(fit.predict(at)), fit.band(at)

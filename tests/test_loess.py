@@ -26,6 +26,9 @@ def test_the_dense_definition_and_a_slope_are_the_textbooks():
 def test_the_search_finds_the_best_count_of_rows():
     scores = js.aicc(js.prepare(X, Y, js.Loess()), np.arange(1, 61) / 60)
     assert_allclose(js.fit(X, Y, js.Loess()).aicc, np.min(scores))
+    x, y, _ = sample(400)
+    scores = js.aicc(js.prepare(x, y, js.Loess(degree=1)), np.arange(1, 401) / 400)
+    assert_allclose(js.fit(x, y, js.Loess(degree=1)).aicc, np.min(scores), atol=2e-4)
 
 
 def test_a_span_that_is_too_small_or_no_share_names_the_remedy():

@@ -136,7 +136,10 @@ class LoessProblem(LocalProblem):
         return jnp.log(jnp.minimum(self.fewest / self.n, 1)), jnp.zeros(())
 
     def candidates(self, df: Array) -> Array:
-        return jnp.exp(jnp.linspace(0, self.log_span()[0], self.scan_plan.size))
+        size = self.scan_plan.size
+        if self.is_small:  # every count of rows, since the scores are jagged
+            return jnp.minimum(jnp.maximum(self.n - jnp.arange(size), self.fewest) / self.n, 1)
+        return jnp.exp(jnp.linspace(0, self.log_span()[0], size))
 
     def for_scan(self) -> Self:
         return self
@@ -144,5 +147,6 @@ class LoessProblem(LocalProblem):
     @property
     def scan_plan(self) -> ScanPlan:
         rows = self.order.shape[-1]
-        block = super().scan_plan.block if self.is_small else block_length(64 * rows)
-        return ScanPlan(32, block=block, row_cost=320 if self.is_small else 32, zooms=1)
+        if self.is_small:
+            return super().scan_plan._replace(size=rows)
+        return ScanPlan(32, block=block_length(64 * rows), row_cost=32, zooms=1)
