@@ -23,6 +23,7 @@ NOT_NUMBERS = {
     "family",
     "findings",
     "in_days",
+    "inverse",
     "labels",
     "path",
     "smoother",
